@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['log', 'Benchmark', 'BENCHMARKS', 'HEADLINE', 'time_process', 'commands', 'whole_run', 'all_benchmarks',
-           'describe_benchmarks', 'bench', 'read_settings', 'flatten']
+           'describe_benchmarks', 'bench', 'read_settings', 'flatten', 'method_of']
 
 # %% ../nbs/40_benchmarks.ipynb #4627cd0a
 import inspect
@@ -12,6 +12,7 @@ import json
 import logging
 import os
 import pkgutil
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -142,6 +143,10 @@ def _check_destination(out: Path, name: str | None) -> None:
 HEADLINE = ("network", "commands")
 
 
+def _is_absolute(value: Any) -> bool:
+    return isinstance(value, str | Path) and Path(value).is_absolute()
+
+
 def bench(name: str | None = None, *data: str | Path, out: str | Path | None = None, **settings: Any) -> dict[str, Any]:
     """Run the benchmark `name` on the `data` folders, or else the `HEADLINE` ones, and record the result in `out`."""
     known, folders = all_benchmarks(), [Path(folder) for folder in data]
@@ -157,7 +162,8 @@ def bench(name: str | None = None, *data: str | Path, out: str | Path | None = N
     if out is not None:
         _check_destination(Path(out), name)
     result = known[name](*folders, **settings) if name else {each: known[each]() for each in HEADLINE}
-    arguments = {"data": [folder.absolute().name for folder in folders], "settings": settings}
+    named = {key: Path(value).name for key, value in settings.items() if _is_absolute(value)}
+    arguments = {"data": [folder.absolute().name for folder in folders], "settings": settings | named}
     result = {"format_version": 1, "hardware": describe_hardware(), **result, "benchmark": name, "arguments": arguments}
     if out is not None:
         write_json(out, result)
@@ -182,3 +188,19 @@ def flatten(result: Any, name: str = "") -> list[tuple[str, str]]:
     if isinstance(result, Mapping):
         return [row for key, value in result.items() for row in flatten(value, f"{name}.{key}" if name else str(key))]
     return [(name, f"{result:.4g}" if isinstance(result, float) else textwrap.shorten(str(result), 80))]
+
+# %% ../nbs/40_benchmarks.ipynb #ea1a5823
+def method_of(record: Mapping[str, Any]) -> str:
+    """Return, as Markdown, the command that made a `record` and the hardware that it ran on."""
+    arguments, machine = record["arguments"], record["hardware"]
+    words = [
+        "edmsound",
+        "bench",
+        record["benchmark"],
+        *(word for name in arguments["data"] for word in ("--data", name)),
+    ]
+    for key, value in arguments["settings"].items():
+        if key != "keep":
+            words += ["--set", f"{key}={value if isinstance(value, str) else json.dumps(value, separators=(',', ':'))}"]
+    where = machine["gpu"] or f"{machine['cpu']}, {machine['threads']} thread{'s' * (machine['threads'] > 1)}"
+    return f"`{shlex.join(words)}` on {where}, {machine['dtype']}"
