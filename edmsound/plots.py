@@ -9,14 +9,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
+
+from .audio import DYNAMIC_RANGE, decibel_spectrogram
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 # %% auto #0
-__all__ = ['PALETTE', 'DYNAMIC_RANGE', 'theme_settings', 'use_theme', 'themed', 'decibel_spectrogram', 'plot_spectrogram']
+__all__ = ['PALETTE', 'theme_settings', 'use_theme', 'themed', 'plot_spectrogram']
 
 # %% ../nbs/09a_plots.ipynb #57bda6e3
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
@@ -24,22 +25,24 @@ PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#0
 
 def theme_settings() -> dict[Any, Any]:
     """Return the theme as matplotlib settings."""
-    import seaborn
     from matplotlib.rcsetup import cycler
 
     return {
-        **seaborn.axes_style("ticks"),
-        **seaborn.plotting_context("paper", font_scale=1.1),
+        **dict.fromkeys(["text.color", "axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color"], "0.15"),
+        **dict.fromkeys(["xtick.labelsize", "ytick.labelsize", "legend.fontsize"], 9.7),
+        "axes.axisbelow": True,
         "axes.prop_cycle": cycler(color=PALETTE),
         "axes.spines.top": False,
         "axes.spines.right": False,
+        "axes.titlesize": "medium",
         "figure.figsize": (6.4, 3.0),
         "figure.dpi": 90,
         "figure.constrained_layout.use": True,
-        "font.sans-serif": ["DejaVu Sans"],
+        "font.size": 10.5,
         "image.cmap": "magma",
         "legend.frameon": False,
         "lines.linewidth": 1.6,
+        "lines.markersize": 4.8,
     }
 
 # %% ../nbs/09a_plots.ipynb #1ace3124
@@ -57,22 +60,6 @@ def themed() -> Iterator[None]:
 
     with matplotlib.rc_context(theme_settings()):
         yield
-
-# %% ../nbs/09a_plots.ipynb #6e9e1411
-DYNAMIC_RANGE = 80.0
-
-
-def decibel_spectrogram(waveform: Tensor, sample_rate: int, columns: int = 800) -> Tensor:
-    """Return levels from `-DYNAMIC_RANGE` to 0 dB below the loudest bin, as (bins, at most `columns` frames)."""
-    size = max(32, 2 * round(0.0116 * sample_rate))
-    hop = min(size // 2, max(size // 8, len(waveform) // columns))
-    samples = waveform.detach().float().cpu()
-    magnitude = torch.stft(
-        samples, size, hop, window=torch.hann_window(size), pad_mode="constant", return_complex=True
-    ).abs()
-    if magnitude.shape[-1] > columns:
-        magnitude = torch.nn.functional.adaptive_max_pool1d(magnitude, columns)
-    return (20 * (magnitude / magnitude.max().clamp_min(1e-12)).log10()).clamp_min(-DYNAMIC_RANGE)
 
 # %% ../nbs/09a_plots.ipynb #6ee25a77
 def plot_spectrogram(waveform: Tensor, sample_rate: int, ax: Axes | None = None) -> Axes:

@@ -16,11 +16,11 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from .audio import conform, encode_audio
+from .audio import conform, encode_audio, thumbnail
 from .auditing import Audit, Finding
 from .folders import Folder, Recording
 from .pages import data_url, render_page
-from .plots import DYNAMIC_RANGE, decibel_spectrogram, themed
+from .plots import themed
 from .storage import prepare_folder, write_csv, write_json, write_new
 
 if TYPE_CHECKING:
@@ -57,29 +57,16 @@ def preview(
     scale: float = 0.0,
 ) -> Preview:
     """Preview `waveform` (samples,) at `rate`, with the `shared` seconds marked, on an axis of `scale` seconds."""
-    from matplotlib.image import imsave
-
     seconds = len(waveform) / sample_rate
     length = min(seconds, PREVIEW_SECONDS)
     focus = shared or (int(waveform.abs().argmax()) / sample_rate,) * 2
     start = max(0.0, min(focus[0], (focus[0] + focus[1] - length) / 2, seconds - length))
     rate = min(max(rate or sample_rate, 8_000), 48_000)
     excerpt = conform(waveform[round(start * sample_rate) :][: round(length * sample_rate)], sample_rate, rate)
-    picture, levels = io.BytesIO(), decibel_spectrogram(excerpt, rate, columns=400).numpy()
-    imsave(
-        picture,
-        levels,
-        vmin=-DYNAMIC_RANGE,
-        vmax=0,
-        cmap="magma",
-        origin="lower",
-        format="webp",
-        pil_kwargs={"quality": 60},
-    )
     left, right = (100 * min(max((moment - start) / length, 0.0), 1.0) for moment in focus)
     return Preview(
         data_url("audio/ogg", encode_audio(excerpt, rate, "ogg")),
-        data_url("image/webp", picture.getvalue()),
+        data_url("image/webp", thumbnail(excerpt, rate)),
         rate,
         start,
         start + length,
