@@ -10,7 +10,7 @@ format:
     html-math-method: mathml # needs no script from elsewhere
     code-copy: hover
     tbl-colwidths: false
-    grid: {sidebar-width: 240px, body-width: 960px, margin-width: 190px}
+    grid: {sidebar-width: 220px, body-width: 960px, margin-width: 160px}
 
 website:
   title: edmsound
@@ -20,6 +20,6 @@ website:
     search: true
   sidebar:
     style: docked
-    collapse-level: 2
+    collapse-level: 1
 
 metadata-files: [sidebar.yml] # written by tools/pages.py

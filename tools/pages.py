@@ -1,11 +1,12 @@
 """Build the site: nbdev processes the notebooks, and Quarto renders them with the model cards and the figures."""
 
 import ast
-import copy
+import inspect
 import re
 import shutil
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import yaml
@@ -16,23 +17,55 @@ from nbdev.processors import FilterDefaults, populate_language, rm_export, strip
 
 ROOT = Path(__file__).resolve().parent.parent
 SOURCE, STAGE, SITE = ROOT / "nbs", ROOT / "_proc", ROOT / "_docs"
-BEYOND_THE_PAPER = ("_envelope", "_fast_network", "_distillation")
+CHAPTER = r"0[0-8]_"
+SECTIONS = {  # a page goes in the first section whose pattern starts its name, so a new notebook needs no entry
+    "Guides": r"5[01]|CONTRIBUTING|CHANGELOG",
+    "The paper": CHAPTER,
+    "Measurements": r"5",
+    "Model cards": r"model-",
+    "The default model": r"04a|2[4-6]",
+    "Benchmarks": r"3[5-9]|40_",
+    "Reference": r"",
+}
 SHOWN_DUNDERS = ("__init__", "__call__")
 
 
-def describe(node: ast.stmt, is_member: bool = False) -> list[str]:
-    """Return Markdown for a public function, or for a public class with its fields and methods."""
+def describe(node: ast.stmt, lines: list[str]) -> list[str]:
+    """Return Markdown for a public function, or a public class with its fields and methods, defined in `lines`."""
     if not isinstance(node, ast.FunctionDef | ast.ClassDef) or (node.name[0] == "_" and node.name not in SHOWN_DUNDERS):
         return []
-    members, body = [], []
-    if isinstance(node, ast.ClassDef):
-        members = [line for member in node.body for line in describe(member, is_member=True)]
-        body = [member for member in node.body if isinstance(member, ast.AnnAssign)]
-    outline = copy.copy(node)
-    outline.body = body or [ast.Expr(ast.Constant(...))]
-    signature = ast.unparse(outline).replace(":\n    ...", "")
-    heading = "" if is_member else f"### `{node.name}`"
+    first = min(part.lineno for part in [node, *node.decorator_list])
+    outline, members = lines[first - 1 : max(node.lineno, node.body[0].lineno - 1)], []
+    for member in node.body if isinstance(node, ast.ClassDef) else []:
+        outline += lines[member.lineno - 1 : member.end_lineno] if isinstance(member, ast.AnnAssign) else []
+        members += describe(member, lines)
+    heading = "" if node.col_offset else f"### `{node.name}`"
+    signature = textwrap.dedent("\n".join(outline)).removesuffix(":")
     return [heading, f"```{{.python .code-overflow-wrap}}\n{signature}\n```", ast.get_docstring(node) or "", *members]
+
+
+def api_page() -> str:
+    """Return Markdown for the names at the top of the package, each with a link to its notebook."""
+    import edmsound
+
+    parts = [
+        "# The Python API",
+        "Import each of these from `edmsound`. Their notebooks have the types that they return.",
+    ]
+    for name in edmsound.__all__:
+        value = getattr(edmsound, name)
+        source = textwrap.dedent(inspect.getsource(value))
+        _, *text = describe(ast.parse(source).body[0], source.splitlines())
+        notebook = re.search(r"File to edit: \.\./nbs/(\w+\.ipynb)", inspect.getsource(inspect.getmodule(value)))[1]
+        parts += [f"## `{name}`", *text, f"[How it works]({notebook})"]
+    return "\n\n".join(parts)
+
+
+def commands_page() -> str:
+    """Return typer's Markdown for the command line, less its list of commands, whose summaries it cuts short."""
+    command = [sys.executable, "-m", "typer", "edmsound.cli", "utils", "docs", "--name", "edmsound"]
+    text = subprocess.check_output([*command, "--title", "Every command and option"], text=True)
+    return re.sub(r"(?s)\*\*Commands\*\*:.*?(?=## )", "", text)
 
 
 class ShowDefinitions(Processor):
@@ -41,7 +74,8 @@ class ShowDefinitions(Processor):
     def begin(self):
         for cell in reversed(list(self.nb.cells)):
             if "export" in cell.directives_:
-                text = "\n\n".join(line for node in cell.parsed_() or [] for line in describe(node))
+                lines = cell.source.splitlines()
+                text = "\n\n".join(part for node in ast.parse(cell.source).body for part in describe(node, lines))
                 names = ", ".join(re.findall(r"(?m)^(?:def |class )?(\w+)(?=[(:]| =)", cell.source))
                 source = f"````python\n{cell.source.strip()}\n````"
                 folded = f"<details><summary>Source of <code>{names}</code></summary>\n\n{source}\n\n</details>"
@@ -63,6 +97,8 @@ def site_links(markdown: str) -> str:
 
 def stage_notebook(path: Path) -> None:
     notebook = read_nb(path)
+    if re.match(CHAPTER, path.name):  # chapters refer to one another by number
+        notebook.cells[0].source = notebook.cells[0].source.replace("# ", f"# {path.name[1]}. ", 1)
     Processors()(notebook)
     for cell in notebook.cells:
         if cell.cell_type == "markdown":
@@ -70,20 +106,20 @@ def stage_notebook(path: Path) -> None:
     write_nb(notebook, STAGE / path.name)
 
 
-def sidebar(notebooks: list[str], cards: list[str]) -> list[object]:
-    """Sort the pages into sections by their numbers, so that a new notebook needs no entry anywhere."""
-    paper = [name for name in notebooks if re.match("0[0-8]_", name)]
-    method = [name for name in notebooks if Path(name).stem.endswith(BEYOND_THE_PAPER)]
-    guides = [name for name in notebooks if name >= "50"]
-    sections = {
-        "Guides": [*guides, "CONTRIBUTING.md", "CHANGELOG.md"],
-        "The paper": paper,
-        "Beyond the paper": method,
-        "Model cards": cards,
-        "Reference": ["commands.md", *(name for name in notebooks if name not in paper + method + guides)],
-    }
-    listed = [{"section": title, "contents": pages} for title, pages in sections.items() if pages]
+def sidebar(pages: list[str]) -> list[object]:
+    """Sort `pages` into `SECTIONS`."""
+    contents = {title: [] for title in SECTIONS}
+    for page in pages:
+        contents[next(title for title, pattern in SECTIONS.items() if re.match(pattern, page))].append(page)
+    listed = [{"section": title, "contents": pages} for title, pages in contents.items()]
     return [{"text": "Overview", "href": "index.ipynb"}, *listed]
+
+
+def mend(html: str) -> str:
+    """Drop the widget libraries that Quarto loads from a CDN for any HTML output, and tidy its MathML."""
+    html = re.sub(r'<script[^>]*(src="https://[^>]*>|>define\(.jquery.[^<]*)</script>', "", html)
+    html = re.sub(r"<msup>(<mi>.</mi>)<mo>′</mo></msup>", r"<mrow>\1<mi>′</mi></mrow>", html)  # or it is raised twice
+    return html.replace("<mo>\u2061</mo></mrow><mi>", '<mspace width="0.17em"></mspace></mrow><mi>')  # after "log"
 
 
 def build() -> None:
@@ -92,24 +128,25 @@ def build() -> None:
     for folder in ("figures", "data"):
         shutil.copytree(ROOT / folder, STAGE / folder, dirs_exist_ok=True)
     cards = {f"model-{path.parent.name}.md": path for path in sorted(ROOT.glob("edmsound/models/*/README.md"))}
-    for name, path in (cards | {name: ROOT / name for name in ("CONTRIBUTING.md", "CHANGELOG.md")}).items():
+    documents = cards | {name: ROOT / name for name in ("CONTRIBUTING.md", "CHANGELOG.md")}
+    for name, path in documents.items():
         text = re.sub(r"(?s)\A---\n.*?\n---\n", "", path.read_text(encoding="utf-8"))  # the Hub's metadata
         (STAGE / name).write_text(site_links(text), encoding="utf-8")
-    options = ["--name", "edmsound", "--title", "Every command and option", "--output", STAGE / "commands.md"]
-    subprocess.run([sys.executable, "-m", "typer", "edmsound.cli", "utils", "docs", *options], check=True)
+    written = {"commands.md": commands_page(), "api.md": api_page()}
+    for name, text in written.items():
+        (STAGE / name).write_text(text, encoding="utf-8")
     for path in sorted(SOURCE.glob("*.ipynb")):
         stage_notebook(path)
 
     numbered = sorted(path.name for path in SOURCE.glob("[0-9]*.ipynb"))
     listing = {
         "project": {"render": ["./*.ipynb", "./*.md"]},
-        "website": {"sidebar": {"contents": sidebar(numbered, list(cards))}},
+        "website": {"sidebar": {"contents": sidebar([*written, *numbered, *documents])}},
     }
     (STAGE / "sidebar.yml").write_text(yaml.safe_dump(listing), encoding="utf-8")
     subprocess.run(["quarto", "render", "--no-execute"], cwd=STAGE, check=True)
-    for page in (STAGE / SITE.name).glob("*.html"):  # Quarto loads widget libraries from a CDN for any HTML output
-        html = re.sub(r'<script[^>]*(src="https://[^>]*>|>define\(.jquery.[^<]*)</script>', "", page.read_text("utf-8"))
-        page.write_text(html, encoding="utf-8")
+    for page in (STAGE / SITE.name).glob("*.html"):
+        page.write_text(mend(page.read_text(encoding="utf-8")), encoding="utf-8")
     shutil.rmtree(SITE, ignore_errors=True)
     shutil.move(STAGE / SITE.name, SITE)
     print(
