@@ -10,7 +10,6 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from statistics import median_low
 from typing import Any
 
 import torch
@@ -198,7 +197,7 @@ def _describe(generated: Folder, training: Folder, method: str, embedder: Embedd
     joined = join_duplicates(training, find_duplicates(training))
     classes = _numbered([clip.label for clip in joined.recordings])
     recordings = _numbered([clip.group for clip in joined.recordings])
-    rate = min(median_low(clip.sample_rate for clip in folder.recordings) for folder in (training, generated))
+    rate = min(training.median_rate, generated.median_rate)
     training_rows, rows = (embed_folder(folder, embedder, rate) for folder in (training, generated))
     units = _numbered([clip.group for clip in generated.recordings])
 

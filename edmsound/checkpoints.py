@@ -25,13 +25,12 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from filelock import FileLock, Timeout
 from rich import progress as bars
 from rich.console import Console
 from torch import Tensor
 
-from .plots import DYNAMIC_RANGE, decibel_spectrogram
-from .storage import atomic_write, prepare_folder, write_json
+from .audio import DYNAMIC_RANGE, decibel_spectrogram
+from .storage import alone_in, atomic_write, prepare_folder, write_json
 from .training import Evaluation, Progress, Trainer, Weights, seeded
 
 log = logging.getLogger("edmsound")
@@ -93,11 +92,7 @@ def check_folder(folder: str | Path) -> None:
 def _claim(folder: Path) -> Iterator[None]:
     """Hold `folder` against other runs."""
     check_folder(folder)  # first, so that not even a lock is left in a folder that is not ours
-    try:
-        lock = FileLock(prepare_folder(folder) / LOCK).acquire(timeout=0)
-    except Timeout:
-        raise OSError(f"another run is training in {folder}") from None
-    with lock:
+    with alone_in(folder, LOCK):
         check_folder(folder)
         for leftover in folder.glob(".????????????.partial*"):  # from a kill during a save
             leftover.unlink()

@@ -6,10 +6,11 @@
 __all__ = ['CLAP_REPOSITORY', 'CLAP_RATE', 'CLAP_SAMPLES', 'PRECISIONS', 'hub_file', 'fill_window', 'embed_windows', 'Clap']
 
 # %% ../nbs/18_clap.ipynb #c31bf771
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Sequence
 from copy import copy
 from functools import cache, cached_property
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from torch.nn import functional as F
 
-from .audio import resample
-from .hardware import best_device, compute_dtype
+from .audio import peak, resample
+from .hardware import best_device, compute_dtype, in_threads
 
 # %% ../nbs/18_clap.ipynb #688c7bd2
 CLAP_REPOSITORY = "laion/clap-htsat-fused"
@@ -70,23 +71,33 @@ def fill_window(piece: Tensor, padding: str = "loop") -> Tensor:
 
 
 def embed_windows(
-    encode: Callable[[Tensor], Tensor], waveforms: Sequence[Tensor], sample_rate: int, padding: str, batch_size: int
+    encode: Callable[[Tensor], Tensor],
+    waveforms: Sequence[Tensor],
+    sample_rate: int,
+    padding: str,
+    batch_size: int,
+    workers: int = 1,
 ) -> Tensor:
-    """Embed whole waveforms as unit vectors (n, 512) with `encode`, which takes (batch, 480000) samples."""
+    """Embed whole waveforms as unit vectors (n, 512). `encode` takes samples (batch, 480000), on `workers` threads."""
     if padding not in ("loop", "laion"):
         raise ValueError(f"padding must be loop or laion, not {padding!r}")
 
-    def windows() -> Iterator[tuple[int, int, Tensor]]:
-        for row, waveform in enumerate(waveforms):
-            if waveform.ndim != 1 or not len(waveform) or not waveform.isfinite().all():
-                raise ValueError(f"Cannot embed waveform {row}: it must be one-dimensional, finite and not empty")
-            for piece in resample(waveform.float(), sample_rate, CLAP_RATE).split(CLAP_SAMPLES):
-                yield row, len(piece), fill_window(piece, padding)
+    def cut(row: int) -> list[tuple[int, Tensor]]:
+        waveform = waveforms[row].detach()
+        if waveform.ndim != 1 or not len(waveform) or not math.isfinite(peak(waveform)):
+            raise ValueError(f"Cannot embed waveform {row}: it must be one-dimensional, finite and not empty")
+        return [(row, piece) for piece in resample(waveform.float(), sample_rate, CLAP_RATE).split(CLAP_SAMPLES)]
 
-    total, pending = torch.zeros(len(waveforms), 512), windows()
-    while batch := list(islice(pending, batch_size)):
-        rows, lengths, samples = zip(*batch, strict=True)
-        total.index_add_(0, torch.tensor(rows), encode(torch.stack(samples)).cpu() * torch.tensor(lengths)[:, None])
+    def weigh(batch: list[tuple[int, Tensor]]) -> tuple[Tensor, Tensor]:
+        rows, lengths = torch.tensor([(row, len(piece)) for row, piece in batch]).T
+        return rows, lengths[:, None] * encode(torch.stack([fill_window(piece, padding) for _, piece in batch])).cpu()
+
+    windows = sum(len(waveform) / sample_rate // 10 + 1 for waveform in waveforms if waveform.ndim)
+    workers = min(workers, math.ceil(windows / batch_size))  # a single clip gets every core
+    pieces = chain.from_iterable(in_threads(cut, range(len(waveforms)), workers))
+    total = torch.zeros(len(waveforms), 512)
+    for rows, weighted in in_threads(weigh, iter(lambda: list(islice(pieces, batch_size)), []), workers):
+        total.index_add_(0, rows, weighted)
     return F.normalize(total, dim=1)
 
 # %% ../nbs/18_clap.ipynb #b2314324
@@ -202,6 +213,9 @@ class _AudioEncoder:
             encoder.pair, ("patch_embed.proj", "patch_embed.norm", "norm")
         )
         self.layers: list[_Block | _Merge] = []
+        self.apart = (
+            weights.device.type == "cpu" and precision != "bfloat16"
+        )  # bfloat16 repacks weights at each product
         floating = "float32" if precision == "int8" else precision
         for stage, depth in enumerate((2, 2, 6, 2)):
             side, level = 64 >> stage, encoder / f"layers.{stage}"
@@ -215,13 +229,20 @@ class _AudioEncoder:
             if side > 8:
                 self.layers.append(_Merge(level / "downsample", side, order, floating))
 
-    def __call__(self, windows: Tensor) -> Tensor:
+    def _early(self, windows: Tensor) -> Tensor:
         mel = _log_mel(windows.to(self.gain.device)) * self.gain + self.offset
         mel = F.interpolate(mel[:, None], (1024, 64), mode="bicubic", align_corners=True)
         # The four quarters of the time axis are stacked along frequency, and cut into 4 × 4 patches.
         x = mel.view(-1, 4, 64, 4, 16, 4).permute(0, 1, 4, 2, 5, 3).reshape(-1, 4096, 16)
         x = F.layer_norm(F.linear(x, self.patches[0].flatten(1), self.patches[1]), (96,), *self.first_norm)
-        for layer in self.layers:
+        for layer in self.layers[:-2]:
+            x = layer(x)
+        return x
+
+    def __call__(self, windows: Tensor) -> Tensor:
+        # On a CPU, one clip's early activations fit the cache. The last stage is mostly weights, which a batch shares.
+        x = torch.cat([self._early(part) for part in windows.split(1 if self.apart else len(windows))])
+        for layer in self.layers[-2:]:
             x = layer(x)
         return _project(F.layer_norm(x, (768,), *self.last_norm).mean(1), self.projection)
 
@@ -274,8 +295,7 @@ class Clap:
             raise ValueError(f"precision must be float32, bfloat16 or, on a CPU, int8, not {precision!r}")
         self.name = "clap" if padding == "loop" else "clap-laion-padding"
         self.settings: dict[str, Any] = {"weights": CLAP_REPOSITORY, "precision": self.precision, "padding": padding}
-        # On a CPU, activations should stay in cache. bfloat16 products repack their weights, which a batch shares.
-        self.batch_size = 32 if self.device.type == "cuda" else 4 if self.precision == "bfloat16" else 1
+        self.batch_size = 32 if self.device.type == "cuda" else 4
 
     @cached_property
     def _weights(self) -> _Weights:
@@ -288,7 +308,8 @@ class Clap:
     def __call__(self, waveforms: Sequence[Tensor], sample_rate: int) -> Tensor:
         """Return a row (n, 512) on the CPU for each mono waveform."""
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            return embed_windows(self._encoder, waveforms, sample_rate, self.padding, self.batch_size)
+            workers = 16 if self.device.type == "cpu" else 1
+            return embed_windows(self._encoder, waveforms, sample_rate, self.padding, self.batch_size, workers)
 
     def embed_text(self, texts: Sequence[str]) -> Tensor:
         """Return a row (n, 512) on the CPU for each sentence, of which the first 77 tokens are read."""

@@ -36,7 +36,7 @@ from edmsound.alignment import (
     texture,
 )
 from .audio import resample
-from .folders import Folder, Recording, in_parallel, read_folder
+from .folders import Folder, Recording, in_parallel, join_groups, read_folder
 from .storage import atomic_write, cache_folder, content_key
 
 # %% ../nbs/22a_copies.ipynb #3d5fc7bb
@@ -95,7 +95,12 @@ class CopyFinder:
         if not recordings:
             raise ValueError("There are no training recordings to search")
         load = lru_cache(256)(lambda number: _samples(recordings[number]))
-        self.index = Index(*record_tape(_entries(self.training, "steps")), load)
+        whole = remembered(
+            "tapes",
+            content_key([recording.key for recording in recordings]),
+            lambda: dict(zip(("tape", "starts"), record_tape(_entries(self.training, "steps")), strict=True)),
+        )
+        self.index = Index(whole["tape"], whole["starts"], load)
 
     def find(self, waveforms: Iterable[Tensor], sample_rate: int) -> list[Match | None]:
         """Return where each waveform (samples,) was copied from, or None where it is no copy."""
@@ -147,8 +152,8 @@ class Duplicate:
         return asdict(self)
 
 
-def _confirm(recording: Recording, source: Recording, candidate: Candidate) -> Duplicate | None:
-    """Return the stretch that two recordings share around a candidate's frame, if they do."""
+def _confirm(recording: Recording, source: Recording, candidate: Candidate) -> list[float]:
+    """Return the start and end of what `recording` shares around a candidate's frame, and the start in `source`."""
 
     def compute() -> dict[str, Tensor]:
         first = max(round(candidate.frame - 10 * FRAME_RATE), 0)
@@ -162,12 +167,20 @@ def _confirm(recording: Recording, source: Recording, candidate: Candidate) -> D
         return {"times": torch.tensor([start, end, match.match_start] if same else [])}
 
     key = content_key(recording.key, source.key, candidate.frame, candidate.source_frame)
-    if not len(times := remembered("pairs", key, compute)["times"]):
-        return None
-    start, end, match_start = (round(time, 3) for time in times.tolist())
-    return Duplicate(recording.path, source.path, start, end, match_start, identical=False)
+    return remembered("pairs", key, compute)["times"].tolist()
 
 # %% ../nbs/22a_copies.ipynb #e8886cda
+def _overlaps(distinct: Folder) -> dict[str, Tensor]:
+    """Return rows of a recording's number, an earlier one's, and the times of what they share."""
+    recordings, suspects = distinct.recordings, _suspects(list(_entries(distinct, "landmarks")))
+    rows = [
+        [late, each.source, *times]
+        for late, each in suspects
+        if (times := _confirm(recordings[late], recordings[each.source], each))
+    ]
+    return {"rows": torch.tensor(rows, dtype=torch.float64)}
+
+
 def find_duplicates(folder: str | Path | Folder) -> list[Duplicate]:
     """Return the recordings that repeat all or part of an earlier one in `folder`."""
     folder = read_folder(folder)
@@ -178,18 +191,13 @@ def find_duplicates(folder: str | Path | Folder) -> list[Duplicate]:
         if (original := originals.setdefault(recording.key, recording)) is not recording
     ]
     if len(distinct := list(originals.values())) > 1:
-        suspects = _suspects(list(_entries(folder.subset(distinct), "landmarks")))
-        confirmed = (_confirm(distinct[late], distinct[each.source], each) for late, each in suspects)
-        found += [duplicate for duplicate in confirmed if duplicate]
+        overlaps = remembered("overlaps", content_key(list(originals)), partial(_overlaps, folder.subset(distinct)))
+        for late, early, *times in overlaps["rows"].tolist():
+            start, end, match_start = (round(time, 3) for time in times)
+            found.append(Duplicate(distinct[int(late)].path, distinct[int(early)].path, start, end, match_start, False))
     return sorted(found, key=lambda duplicate: (duplicate.path, duplicate.match))
 
 
 def join_duplicates(folder: Folder, duplicates: Iterable[Duplicate]) -> Folder:
     """Return `folder` with the groups of duplicates merged, so that they count as one recording."""
-    from scipy.cluster.hierarchy import DisjointSet
-
-    groups = {recording.path: recording.group for recording in folder.recordings}
-    joined = DisjointSet(groups.values())
-    for duplicate in duplicates:
-        joined.merge(groups[duplicate.path], groups[duplicate.match])
-    return folder.subset(replace(recording, group=joined[recording.group]) for recording in folder.recordings)
+    return join_groups(folder, [(duplicate.path, duplicate.match) for duplicate in duplicates])

@@ -9,6 +9,7 @@ __all__ = ['EMBEDDERS', 'FORMAT_VERSION', 'Embedder', 'describe_embedder', 'buil
 # %% ../nbs/19_embedders.ipynb #1c0665c1
 import importlib
 import inspect
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -162,6 +163,9 @@ def embed_tables(folder: Folder, embedder: Any, sample_rate: int | None = None, 
             tables[key] = rows
         else:
             missing[sample_rate or recording.sample_rate].append(recording)
+    if cached and (count := sum(map(len, missing.values()))) > 500:
+        message = "Embedding %d clips of %s. Each is cached as it is done, so this wait comes only once"
+        logging.getLogger("edmsound").info(message, count, folder.root.name)
     for rate, recordings in missing.items():
         for batch in _batches(recordings, read):
             for (recording, _), rows in zip(batch, _embed_batch(embedder, batch, rate), strict=True):

@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['AUDIO_SUFFIXES', 'MAX_FILES', 'FORMAT_VERSION', 'LONG', 'MAX_DECODED_BYTES', 'WORTH_PROCESSES', 'Skipped',
-           'Recording', 'Folder', 'in_parallel', 'read_folder', 'suggest_rate', 'suggest_seconds', 'split']
+           'Recording', 'Folder', 'in_parallel', 'read_folder', 'suggest_rate', 'suggest_seconds', 'join_groups',
+           'split']
 
 # %% ../nbs/13_folders.ipynb #d42316a6
 import json
@@ -15,9 +16,9 @@ import shutil
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from statistics import median_low
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -25,6 +26,7 @@ import torch
 from torch import Tensor
 
 from .audio import MAX_SAMPLES, SILENCE, AudioError, conform, peak, read_audio
+from .hardware import in_threads
 from .labels import label_files
 from .storage import atomic_write, cache_folder, content_key
 
@@ -131,13 +133,18 @@ class Folder:
         """The length of all the recordings together."""
         return sum(recording.seconds for recording in self.recordings)
 
+    @property
+    def median_rate(self) -> int:
+        """The sample rate of a typical recording."""
+        return median_low(recording.sample_rate for recording in self.recordings)
+
     def subset(self, recordings: Iterable[Recording]) -> "Folder":
         """Return the folder with only `recordings`. It keeps every label, so that label indices still agree."""
         return replace(self, recordings=list(recordings))
 
     def to_dict(self) -> dict[str, Any]:
         """Return the folder as JSON can hold it."""
-        clips = [{key: value for key, value in asdict(clip).items() if key != "root"} for clip in self.recordings]
+        clips = [{key: value for key, value in vars(clip).items() if key != "root"} for clip in self.recordings]
         skipped = [item._asdict() for item in self.skipped]
         return {"rule": self.rule, "labels": self.labels, "clips": clips, "skipped": skipped}
 
@@ -159,19 +166,8 @@ def _progress(items: Sequence[_Item], title: str) -> Iterable[_Item]:
 
 
 def in_parallel(work: Callable[[_Item], _Result], items: Sequence[_Item], title: str) -> Iterator[_Result]:
-    """Yield `work(item)` for each item in order, using as many threads as torch does, up to eight."""
-    threads = min(8, torch.get_num_threads())
-    running: deque[Future[_Result]] = deque()
-    with ThreadPoolExecutor(threads) as pool:
-        for item in _progress(items, title):
-            if threads == 1:
-                yield work(item)
-                continue
-            running.append(pool.submit(work, item))
-            if len(running) > 2 * threads:
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
+    """Yield `work(item)` for each item in order, on every core."""
+    return in_threads(work, _progress(items, title), min(8, len(items)))
 
 # %% ../nbs/13_folders.ipynb #b4afe8df
 MAX_DECODED_BYTES = 16 * 2**30
@@ -313,36 +309,33 @@ def suggest_seconds(folder: Folder, longest: float = 5.0) -> float:
     return min(longest, max(1, math.ceil(2 * (seconds - 0.05))) / 2)  # codecs pad a clip by a few hundredths
 
 # %% ../nbs/13_folders.ipynb #5b718614
-def _tie(recordings: Sequence[Recording], together: Iterable[Iterable[str]]) -> list[list[Recording]]:
+def join_groups(folder: Folder, pairs: Sequence[tuple[str, str]]) -> Folder:
+    """Return `folder` with one group for the two paths in each of `pairs`, and for all else in their groups."""
+    if not pairs:
+        return folder
+    from scipy.cluster.hierarchy import DisjointSet
+
+    groups = {recording.path: recording.group for recording in folder.recordings}
+    joined = DisjointSet(groups.values())
+    for first, second in pairs:
+        joined.merge(groups[first], groups[second])
+    return folder.subset(replace(recording, group=joined[recording.group]) for recording in folder.recordings)
+
+
+def _tie(folder: Folder) -> list[list[Recording]]:
     """Return the sets of recordings that must stay on one side of a split."""
-    parents: dict[tuple[str, str], tuple[str, str]] = {}
-
-    def find(node: tuple[str, str]) -> tuple[str, str]:
-        while parents.setdefault(node, node) != node:
-            parents[node] = parents[parents[node]]
-            node = parents[node]
-        return node
-
-    ties = [[("path", item.path), ("group", item.group), ("key", item.key)] for item in recordings]
-    for tie in ties + [[("path", path) for path in paths] for paths in together]:
-        for node in tie[1:]:
-            parents[find(node)] = find(tie[0])
-    sets = defaultdict(list)
-    for recording in recordings:
-        sets[find(("path", recording.path))].append(recording)
+    originals, sets = {item.key: item.path for item in folder.recordings}, defaultdict(list)
+    twins = [(item.path, originals[item.key]) for item in folder.recordings if item.path != originals[item.key]]
+    for recording in join_groups(folder, twins).recordings:
+        sets[recording.group].append(recording)
     return list(sets.values())
 
 # %% ../nbs/13_folders.ipynb #e4c16363
-def split(
-    folder: Folder, share: float = 0.1, seed: int = 0, together: Iterable[Iterable[str]] = ()
-) -> tuple[Folder, Folder]:
-    """Return training and held-out folders, with about `share` of each label held out.
-
-    Each collection of paths in `together` stays on one side, as groups and identical recordings do.
-    """
+def split(folder: Folder, share: float = 0.1, seed: int = 0) -> tuple[Folder, Folder]:
+    """Return training and held-out folders, with about `share` of each label held out."""
     if not 0 <= share < 1:
         raise ValueError(f"The held-out share must be at least 0 and less than 1, not {share}")
-    sets = sorted(_tie(folder.recordings, together), key=lambda tied: content_key(seed, tied[0].path))
+    sets = sorted(_tie(folder), key=lambda tied: content_key(seed, tied[0].path))
     counts = [Counter(recording.label for recording in tied) for tied in sets]
     total = Counter(recording.label for recording in folder.recordings)
     held: Counter[str | None] = Counter()

@@ -8,21 +8,24 @@ __all__ = ['BENCHMARKS', 'reading', 'large_folders']
 # %% ../nbs/35_input_benchmarks.ipynb #b85ac0f2
 import multiprocessing
 import os
-import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ProcessPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
-from .audio import resample, write_audio
-from .corpus import Corpus
-from .folders import read_folder, suggest_rate
+from . import learning
+from .audio import read_audio, resample, write_audio
+from .checkpoints import TrainingRun
+from .folders import read_folder
 from .synthetic import DEMO_LABELS, DEMO_RATE, synthesise_set
+from .training import Progress
 
 # %% ../nbs/35_input_benchmarks.ipynb #e86df820
 def _peak_gigabytes(job: Future[Any]) -> float:
@@ -35,53 +38,76 @@ def _peak_gigabytes(job: Future[Any]) -> float:
             peak = max(peak, sum(child.memory_info().rss for child in psutil.Process().children(recursive=True)))
     return peak / 1e9
 
-
-def _median_milliseconds(work: Callable[[], object], repeats: int) -> float:
-    """Return the median wall time of `work`."""
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(times)
-
 # %% ../nbs/35_input_benchmarks.ipynb #06d84365
-def _start(root: Path, cache: Path, crop_seconds: float) -> dict[str, Any]:
-    """Read, pack and crop the folder `root`, and return the time that each part took."""
-    os.environ["EDMSOUND_CACHE"] = str(cache)
-    start = time.perf_counter()
-    folder = read_folder(root)
-    read = time.perf_counter()
-    corpus = Corpus.from_folder(folder, suggest_rate(folder))
-    result = {
-        "clips": len(corpus),
-        "hours": folder.seconds / 3600,
-        "read_seconds": read - start,
-        "pack_seconds": time.perf_counter() - read,
-    }
-    generator, samples = torch.Generator().manual_seed(0), round(crop_seconds * corpus.sample_rate)
-    result["milliseconds_for_16_crops"] = _median_milliseconds(lambda: corpus.crops(16, samples, generator), 500)
-    result["milliseconds_for_256_crops"] = _median_milliseconds(lambda: corpus.crops(256, samples, generator), 20)
-    return result
+def _start(root: Path, crop_seconds: float) -> dict[str, Any]:
+    """Train on `root` for two steps. Return the time that took, and whether this process decoded anything."""
+    started, processor, decoded = time.perf_counter(), time.process_time(), []
 
-# %% ../nbs/35_input_benchmarks.ipynb #75e76afb
+    def read(*arguments: Any, **options: Any) -> Any:
+        decoded.append(arguments[0])
+        return read_audio(*arguments, **options)
+
+    with tempfile.TemporaryDirectory() as out, mock.patch("edmsound.folders.read_audio", read):
+        folder = read_folder(root)
+        learning.train(folder, out, steps=2, seconds=crop_seconds)
+    times = {"seconds": time.perf_counter() - started, "processor_seconds": time.process_time() - processor}
+    return {"clips": len(folder.recordings), "hours": folder.seconds / 3600, "decoded": bool(decoded), **times}
+
+
 def _cold_and_warm(root: Path, crop_seconds: float) -> dict[str, Any]:
-    """Measure a first start with an empty cache, and then a second."""
+    """Measure a first start, and then a second."""
     results = {}
-    with tempfile.TemporaryDirectory() as cache:
-        for name in ("first", "second"):
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                job = pool.submit(_start, root, Path(cache), crop_seconds)
-                results[name] = {"peak_gigabytes": _peak_gigabytes(job), **job.result()}
+    for name in ("first", "second"):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            job = pool.submit(_start, root, crop_seconds)
+            results[name] = {"peak_gigabytes": _peak_gigabytes(job), **job.result()}
     return results
 
+# %% ../nbs/35_input_benchmarks.ipynb #75e76afb
+def _steps_of(root: Path, crop_seconds: float, steps: int) -> Iterator[Progress]:
+    """Return the steps that `train` would take on `root`, at a rate that is the same for every folder."""
+    with tempfile.TemporaryDirectory() as out, mock.patch.object(learning, "run_training") as run_training:
+        run_training.return_value = TrainingRun()
+        learning.train(root, out, steps=steps, seconds=crop_seconds, sample_rate=DEMO_RATE)
+    return iter(run_training.call_args.args[0])
+
+
+def _forget(cache: Path) -> None:
+    """Drop the training samples in `cache` from the system's memory, if it has a way to."""
+    for path in cache.glob("corpus/*.f32") if hasattr(os, "posix_fadvise") else ():
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
 # %% ../nbs/35_input_benchmarks.ipynb #2a906c87
-def reading(*folders: Path, crop_seconds: float = 2.0) -> dict[str, Any]:
-    """Time a first and a second start on each of the given folders, and the crops for a training step."""
+def _time_steps(runs: Mapping[str, Iterator[Progress]], steps: int, cache: Path) -> dict[str, dict[str, float]]:
+    """Return each run's mean wall and processor time for a step, and their ratios to the first run's."""
+    totals: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
+    for turn in range(1 + steps):
+        _forget(cache)
+        for name, run in runs.items():
+            wall, processor = time.perf_counter(), time.process_time()
+            next(run)
+            if turn:  # the first warms up
+                totals[name] += torch.tensor([time.perf_counter() - wall, time.process_time() - processor])
+    names, first = ("milliseconds", "processor_milliseconds", "ratio", "processor_ratio"), next(iter(totals.values()))
+    return {
+        name: dict(zip(names, torch.cat([1e3 * total / steps, total / first]).tolist(), strict=True))
+        for name, total in totals.items()
+    }
+
+# %% ../nbs/35_input_benchmarks.ipynb #eb52c08c
+def reading(*folders: Path, crop_seconds: float = 2.0, steps: int = 60) -> dict[str, Any]:
+    """Time a first and a second start on each of the given folders, and a training step on each beside the first."""
     if not folders:
         raise ValueError("This benchmark needs a folder of sounds: give one with --data")
-    starts = {Path(folder).resolve().name: _cold_and_warm(Path(folder), crop_seconds) for folder in folders}
-    return {"format_version": 1, "threads": torch.get_num_threads(), "crop_seconds": crop_seconds, "folders": starts}
+    roots = {folder.resolve().name: folder for folder in folders}
+    with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, EDMSOUND_CACHE=cache):
+        starts = {name: _cold_and_warm(root, crop_seconds) for name, root in roots.items()}
+        runs = {name: _steps_of(root, crop_seconds, 1 + steps) for name, root in roots.items()}
+        times = _time_steps(runs, steps, Path(cache))
+    measured = {name: starts[name] | {"step": times[name]} for name in roots}
+    return {"crop_seconds": crop_seconds, "steps": steps, "folders": measured}
 
 # %% ../nbs/35_input_benchmarks.ipynb #39dc9828
 def _write_clips(root: Path, count: int, seconds: float) -> Path:
@@ -107,7 +133,7 @@ def _write_recording(root: Path, minutes: float) -> Path:
 
 # %% ../nbs/35_input_benchmarks.ipynb #95e840e0
 def large_folders(*, clips: int = 50_000, seconds: float = 1.0, minutes: float = 60.0) -> dict[str, Any]:
-    """Measure memory, start-up and cropping on 50,000 clips and on an hour-long recording, beside a small folder."""
+    """Measure memory, start-up and a training step on 50,000 clips and on an hour-long recording, beside a small folder."""
     with tempfile.TemporaryDirectory() as scratch:
         small = _write_clips(Path(scratch, "small"), min(clips, 240), seconds)
         many = _write_clips(Path(scratch, "many clips"), clips, seconds)

@@ -18,6 +18,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -41,6 +42,7 @@ def _split_number(text: str) -> tuple[str, str]:
     return (match[1], match[2]) if match else ("", words)
 
 # %% ../nbs/11_labels.ipynb #87b45c84
+@lru_cache(2**16)  # matching two lists of labels asks for each one many times
 def label_key(text: str, keep_number: bool = False) -> str:
     """Return what is left of a label without its case, its separators and, unless kept, its leading number."""
     number, words = _split_number(text)

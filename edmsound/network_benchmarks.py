@@ -20,16 +20,17 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from .diffusion import DiffusionLoss, Preconditioned, guided, karras_sigmas
 from .hardware import Stopwatch, compute_dtype, describe_hardware, tuned
 from .solvers import count_calls, dpm_3s
 from .spectrogram import SpectrogramTransform
-from .training import PAPER_TRAINING, Batch, Budget, Trainer, TrainingSettings
+from .synthetic import write_demo_set
+from .training import PAPER_TRAINING, Batch, Budget, Trainer
 from .unet import PAPER_UNETS, UNet, UNetSettings, count_operations
 
 log = logging.getLogger("edmsound")
@@ -190,48 +191,47 @@ def gpu(
     }
 
 # %% ../nbs/36_network_benchmarks.ipynb #01049cf2
-def _train_child(folder: Path, steps: int, wait_at: int, reached: Any) -> None:
-    from edmsound.checkpoints import run_training
+def _train_child(sounds: Path, out: Path, steps: int, wait_at: int, reached: Any) -> None:
+    from edmsound import checkpoints, learning, training
 
-    sys.stderr = Path(os.devnull).open("w")  # noqa: SIM115 (open for the life of the process)
-    torch.set_num_threads(1)
+    sys.stderr, take_step = Path(os.devnull).open("w"), training.take_step  # noqa: SIM115 (open until the end)
 
-    def draw(generator: torch.Generator) -> Batch:
-        return 0.2 * torch.randn(2, 2, 1, 8, generator=generator).repeat(1, 1, 8, 1), torch.eye(CLASSES)[:2]
-
-    def batches(generator: torch.Generator) -> Batch:
+    def watched_step(trainer: Trainer, *arguments: Any) -> Tensor:
         reached.value = trainer.step
         while trainer.step >= wait_at and not trainer.stop_requested:
             time.sleep(0.01)
-        return draw(generator)
+        return take_step(trainer, *arguments)
 
-    objective, held_out = DiffusionLoss(Preconditioned(_network(TINY, False))), [draw(torch.Generator().manual_seed(0))]
-    trainer = Trainer(objective, batches, Budget(steps=steps), TrainingSettings(), held_out, device="cpu")
-    run_training(trainer, folder, lambda weights, to: save_file(weights, to / "model.safetensors"), save_seconds=0.1)
+    with (
+        mock.patch.object(training, "take_step", watched_step),
+        mock.patch.object(learning, "run_training", partial(checkpoints.run_training, save_seconds=0.4)),
+    ):
+        learning.train(sounds, out, steps=steps, batch_size=4, held_out=0.2)
 
 # %% ../nbs/36_network_benchmarks.ipynb #dfdd409b
-def kills(*, count: int = 20, steps: int = 400, seed: int = 0) -> dict[str, Any]:
-    """Kill a training run `count` times at random moments, and compare its final weights with an unbroken run's."""
+def kills(folder: Path | None = None, *, count: int = 20, steps: int = 200, seed: int = 0) -> dict[str, Any]:
+    """Kill `train` `count` times at random moments, and compare its final weights with an unbroken run's."""
     context, chance = multiprocessing.get_context("forkserver"), random.Random(seed)
     context.set_forkserver_preload(
-        [__name__, "edmsound.checkpoints", "accelerate", "torch._dynamo", "torch.utils.tensorboard"]
+        [__name__, "edmsound.learning", "accelerate", "torch._dynamo", "torch.utils.tensorboard"]
     )
     reached, wait_at, events = context.RawValue("i"), steps - count - 1, []
 
-    def start(folder: Path, wait_at: int) -> Any:
+    def start(out: Path, wait_at: int) -> Any:
         reached.value = -1
-        child = context.Process(target=_train_child, args=(folder, steps, wait_at, reached), daemon=True)
+        child = context.Process(target=_train_child, args=(sounds, out, steps, wait_at, reached), daemon=True)
         child.start()
         return child
 
     with tempfile.TemporaryDirectory() as scratch:
+        sounds = folder or write_demo_set(Path(scratch, "sounds"), 5, seconds=0.5, sample_rate=8_000)
         broken, unbroken = Path(scratch, "broken"), Path(scratch, "unbroken")
         for i, step in enumerate(sorted(chance.sample(range(wait_at * 3 // 4), count))):
             kind = (signal.SIGTERM, signal.SIGINT, signal.SIGKILL)[i // 2 % 3] if i % 2 else signal.SIGKILL
             child = start(broken, wait_at)
             while child.is_alive() and reached.value < step:
                 time.sleep(0.001)
-            time.sleep(chance.uniform(0, 0.02))
+            time.sleep(chance.uniform(0, 0.05))
             while i % 2 == 0 and child.is_alive() and reached.value < wait_at and not any(broken.glob(".*.partial*")):
                 time.sleep(0.0002)
             if not child.is_alive():
@@ -239,8 +239,8 @@ def kills(*, count: int = 20, steps: int = 400, seed: int = 0) -> dict[str, Any]
             os.kill(child.pid, kind)
             child.join()
             events.append({"signal": kind.name, "step": reached.value, "during_save": any(broken.glob(".*.partial*"))})
-        for folder in (broken, unbroken):
-            start(folder, steps + 1).join()
+        for out in (broken, unbroken):
+            start(out, steps + 1).join()
         same = (broken / "model.safetensors").read_bytes() == (unbroken / "model.safetensors").read_bytes()
     during_save = sum(bool(event["during_save"]) for event in events)
     return {"steps": steps, "kills": count, "during_save": during_save, "same_weights": same, "events": events}

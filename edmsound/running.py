@@ -12,13 +12,11 @@ import json
 import logging
 import math
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from torch.nn.functional import pad
 
 from .audio import write_audio
@@ -35,7 +33,7 @@ from .pipeline import Pipeline
 from .report import run_report
 from .scorecards import Scores
 from .scoring import evaluate
-from .storage import content_key, free_path, prepare_folder, write_json, write_new
+from .storage import alone_in, content_key, free_path, write_json, write_new
 from .synthetic import write_demo_set
 
 log = logging.getLogger("edmsound")
@@ -74,18 +72,7 @@ def _refuse_changes(out: Path, before: dict[str, Any], now: dict[str, Any]) -> N
             change = "other recordings" if name == "recordings" else f"{name} {before[name]}, not {now[name]}"
             raise ValueError(f"The unfinished run in {out} has {change}: repeat it as it was, or choose another folder")
 
-# %% ../nbs/34_running.ipynb #9b2ef6d2
-@contextmanager
-def _alone_in(out: Path) -> Iterator[None]:
-    """Hold `out` against other runs."""
-    try:
-        lock = FileLock(prepare_folder(out) / ".run.lock").acquire(timeout=0)
-    except Timeout:
-        raise OSError(f"Another run is working in {out}") from None
-    with lock:
-        yield
-
-# %% ../nbs/34_running.ipynb #9aa6b158
+# %% ../nbs/34_running.ipynb #3487863e
 def _stage(folder: Path, fill: Callable[[Path], object]) -> Path:
     """Make `folder` with `fill`, unless it exists. It takes its name only when it is complete."""
     if not folder.exists():
@@ -217,7 +204,7 @@ def run(
     if count is not None and not 2 <= count <= MAX_CLIPS:
         raise ValueError(f"The count must be from 2 to {MAX_CLIPS:,} for each label, not {count:,}")
 
-    with _alone_in(out):
+    with alone_in(out, ".run.lock"):
         before = _read_record(out, names).get("settings", {})
         content = given and content_key([(item.path, item.label, item.group, item.key) for item in given.recordings])
         settings: dict[str, Any] = {"recordings": content, "seed": seed, "minutes": minutes, "steps": steps}
@@ -230,7 +217,7 @@ def run(
         log.info("[1/5] Looking for duplicates among %d recordings", len(sounds.recordings))
         training, held_out = hold_out(sounds, seed)
         if not is_finished(out / "model"):
-            log.info("[2/5] Training on %d, with %d held out", len(training.recordings), len(held_out.recordings))
+            log.info("[2/5] Training")
             train(
                 training,
                 out / "model",

@@ -8,16 +8,16 @@ __all__ = ['FORMAT_VERSION', 'METRICS', 'LOWER_IS_BETTER', 'Figures', 'Differenc
 # %% ../nbs/20c_scorecards.ipynb #fe2842b1
 import io
 import re
-import tempfile
 import textwrap
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from .evaluation import Estimate
 from .plots import PALETTE, themed
-from .storage import prepare_folder, to_json, write_csv, write_new
+from .storage import prepare_folder, to_csv, to_json, write_new
 
 # %% ../nbs/20c_scorecards.ipynb #503cdb82
 FORMAT_VERSION = 1
@@ -128,42 +128,83 @@ def _plot(systems: Mapping[str, "Scores"], caption: str) -> Any:
     return figure
 
 # %% ../nbs/20c_scorecards.ipynb #b22f0c03
-def _terminal(result: "Scores | Comparison") -> str:
-    tables = [
-        _aligned(table) for table in (result.summary(), result.table()) if len(table) > 2 or table[0][0] != "Class"
-    ]
-    return "\n\n".join(
-        [*tables, "\n".join(textwrap.fill(_printable(line), 100) for line in [result.caption, *result.notes])]
-    )
+class _Card(ABC):
+    """A result that can be printed and saved. `stem` names its files."""
 
+    stem: ClassVar[str]
+    notes: list[str]
 
-def _latex(result: "Scores | Comparison") -> str:
-    tables = "\n\n\\medskip\n".join(map(_tabular, (result.summary(), result.table())))
-    caption = f"\\caption{{{_escaped(result.caption)}}}"
-    start = [r"% Needs \usepackage{booktabs}", r"\begin{table*}", r"\centering\small"]
-    return "\n".join([*start, caption, tables, r"\end{table*}", ""])
+    @property
+    @abstractmethod
+    def caption(self) -> str: ...
+    @abstractmethod
+    def summary(self) -> list[list[str]]: ...
+    @abstractmethod
+    def table(self) -> list[list[str]]: ...
+    @abstractmethod
+    def rows(self) -> list[dict[str, Any]]: ...
+    @abstractmethod
+    def to_dict(self) -> dict[str, Any]: ...
+    @abstractmethod
+    def plot(self) -> Any: ...
 
+    def to_latex(self) -> str:
+        """Return both tables and the caption as a LaTeX table."""
+        tables = "\n\n\\medskip\n".join(map(_tabular, (self.summary(), self.table())))
+        start = [r"% Needs \usepackage{booktabs}", r"\begin{table*}", r"\centering\small"]
+        return "\n".join([*start, f"\\caption{{{_escaped(self.caption)}}}", tables, r"\end{table*}", ""])
 
-def _save(result: "Scores | Comparison", folder: str | Path, stem: str) -> list[Path]:
-    folder, picture = prepare_folder(folder), io.BytesIO()
-    with themed():
-        result.plot().savefig(picture, format="png", dpi=150)
-    with tempfile.TemporaryDirectory() as scratch:
-        write_csv(Path(scratch, "rows.csv"), result.rows())
-        contents = {"json": f"{to_json(result.to_dict())}\n".encode(), "csv": Path(scratch, "rows.csv").read_bytes()}
-    contents |= {"tex": result.to_latex().encode(), "png": picture.getvalue()}
-    return [write_new(folder / f"{stem}.{suffix}", content) for suffix, content in contents.items()]
+    def save(self, folder: str | Path) -> list[Path]:
+        """Write a JSON, a CSV, a LaTeX and a PNG file into `folder`, never over a file, and return their paths."""
+        folder, picture = prepare_folder(folder), io.BytesIO()
+        with themed():
+            self.plot().savefig(picture, format="png", dpi=150)
+        contents = {"json": f"{to_json(self.to_dict())}\n".encode(), "csv": to_csv(self.rows())}
+        contents |= {"tex": self.to_latex().encode(), "png": picture.getvalue()}
+        return [write_new(folder / f"{self.stem}.{suffix}", content) for suffix, content in contents.items()]
 
+    def __repr__(self) -> str:
+        tables = [self.summary(), *[table for table in [self.table()] if len(table) > 2]]  # no classes, no table
+        lines = [textwrap.fill(_printable(line), 100) for line in [self.caption, *self.notes]]
+        return "\n\n".join([*map(_aligned, tables), "\n".join(lines)])
 
+# %% ../nbs/20c_scorecards.ipynb #8067d0d8
 def _spelled(settings: Mapping[str, Any]) -> str:
     parts = ((key, f"({_spelled(value)})" if isinstance(value, dict) else value) for key, value in settings.items())
     return ", ".join(f"{key.replace('_', ' ')} {value}" for key, value in parts if value is not None)
 
-# %% ../nbs/20c_scorecards.ipynb #8067d0d8
+# %% ../nbs/20c_scorecards.ipynb #da323d9c
+def _summary(scores: "Scores") -> list[list[str]]:
+    """Return every overall figure as text cells, under a header."""
+    body = [
+        [
+            METRICS[name],
+            _number(figure.value) if figure else "too few",
+            _interval(figure),
+            _number(figure.floor if figure else None),
+        ]
+        for name, figure in scores.overall.metrics.items()
+    ]
+    return [["Metric", "Score", "95% interval", "Real audio"], *body]
+
+
+def _class_table(scores: "Scores") -> list[list[str]]:
+    """Return the main figures of all clips and of each class as text cells, under a header."""
+    accuracy = [name for name in ("accuracy",) if name in scores.overall.metrics]
+    table = [["Class", "Clips", "Real", "FAD", "Floor", "KAD", "Floor", *("Accuracy" for _ in accuracy)]]
+    for label, group in [("All", scores.overall), *scores.classes.items()]:
+        row = [label, str(group.generated), str(group.reference)]
+        for figure in (group.metrics["fad"], group.metrics["kad"]):
+            row += [_cell(figure), _number(figure.floor if figure else None)]
+        table.append(row + [_cell(group.metrics[name]).partition(" [")[0] for name in accuracy])
+    return table
+
+# %% ../nbs/20c_scorecards.ipynb #41fe28c9
 @dataclass(frozen=True, repr=False)
-class Scores:
+class Scores(_Card):
     """A generated set's scores against a reference. `sizes` counts each set's clips, recordings and skipped files."""
 
+    stem = "scores"
     embedder: str
     settings: dict[str, Any]
     sizes: dict[str, dict[str, int]]
@@ -198,29 +239,7 @@ class Scores:
         classes = {label: figures.to_dict() for label, figures in self.classes.items()}
         return {**about, **self.overall.to_dict(), "classes": classes, "notes": self.notes}
 
-    def summary(self) -> list[list[str]]:
-        """Return every overall figure as text cells, under a header."""
-        body = [
-            [
-                METRICS[name],
-                _number(figure.value) if figure else "too few",
-                _interval(figure),
-                _number(figure.floor if figure else None),
-            ]
-            for name, figure in self.overall.metrics.items()
-        ]
-        return [["Metric", "Score", "95% interval", "Real audio"], *body]
-
-    def table(self) -> list[list[str]]:
-        """Return the main figures of all clips and of each class as text cells, under a header."""
-        accuracy = [name for name in ("accuracy",) if name in self.overall.metrics]
-        table = [["Class", "Clips", "Real", "FAD", "Floor", "KAD", "Floor", *("Accuracy" for _ in accuracy)]]
-        for label, group in [("All", self.overall), *self.classes.items()]:
-            row = [label, str(group.generated), str(group.reference)]
-            for figure in (group.metrics["fad"], group.metrics["kad"]):
-                row += [_cell(figure), _number(figure.floor if figure else None)]
-            table.append(row + [_cell(group.metrics[name]).partition(" [")[0] for name in accuracy])
-        return table
+    summary, table = _summary, _class_table
 
     def rows(self) -> list[dict[str, Any]]:
         """Return a row for each figure, as in the CSV. `label` is empty for all clips together."""
@@ -233,25 +252,16 @@ class Scores:
             for name, figure in group.metrics.items()
         ]
 
-    def to_latex(self) -> str:
-        return _latex(self)
-
     def plot(self) -> Any:
         """Return a matplotlib figure of FAD and KAD by class."""
         return _plot({"generated": self}, self.caption)
 
-    def save(self, folder: str | Path) -> list[Path]:
-        """Write `scores.json`, `.csv`, `.tex` and `.png` into `folder`, never over a file, and return their paths."""
-        return _save(self, folder, "scores")
-
-    def __repr__(self) -> str:
-        return _terminal(self)
-
 # %% ../nbs/20c_scorecards.ipynb #ecb94639
 @dataclass(frozen=True, repr=False)
-class Comparison:
+class Comparison(_Card):
     """Two systems' scores against one reference, and `first` minus `second` by metric, overall and for each class."""
 
+    stem = "comparison"
     first: Scores
     second: Scores
     overall: dict[str, Difference]
@@ -311,16 +321,6 @@ class Comparison:
                 rows.append({**a, **described, "first": a["value"], "second": b["value"]})
         return rows
 
-    def to_latex(self) -> str:
-        return _latex(self)
-
     def plot(self) -> Any:
         """Return a matplotlib figure of both systems' FAD and KAD by class."""
         return _plot({"first": self.first, "second": self.second}, f"Each system: {self.first.caption}")
-
-    def save(self, folder: str | Path) -> list[Path]:
-        """Write `comparison.json`, `.csv`, `.tex` and `.png` into `folder`, never over a file. Return the paths."""
-        return _save(self, folder, "comparison")
-
-    def __repr__(self) -> str:
-        return _terminal(self)

@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import fmean, median_low
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -51,10 +51,6 @@ class _Method:
             "seed": self.seed,
         }
 
-
-def _median_rate(folder: Folder) -> int:
-    return median_low(recording.sample_rate for recording in folder.recordings)
-
 # %% ../nbs/21_scoring.ipynb #6b3dba05
 def _choose_method(
     folders: Sequence[Folder], embedder: Any, protocol: str | None, classifier: Any, sample_rate: int | None, seed: int
@@ -81,7 +77,7 @@ def _choose_method(
         if embedder is not None:
             raise ValueError("The sc09 protocol takes its features from the classifier: leave the embedder out")
         embedder = classifier = load_classifier(classifier or "sc09")
-    rate = sample_rate or min(map(_median_rate, folders))
+    rate = sample_rate or min(folder.median_rate for folder in folders)
     judge = None if classifier is None else load_classifier(classifier)
     return _Method(load_embedder("clap" if embedder is None else embedder), judge, protocol, rate, seed % 2**63)
 
@@ -289,7 +285,7 @@ def _notes(
     scores: Scores, generated: Folder, reference: Folder, absent: list[str], width: int, method: _Method
 ) -> list[str]:
     notes, fad = [], scores.overall.metrics["fad"]
-    rates = [_median_rate(folder) for folder in (generated, reference)]
+    rates = [generated.median_rate, reference.median_rate]
     if max(rates) > method.sample_rate and not method.protocol:
         notes.append(
             f"The generated clips are at {rates[0]:,} Hz and the reference at {rates[1]:,} Hz. Both were heard at "

@@ -8,8 +8,6 @@ __all__ = ['BENCHMARKS', 'laion_weights', 'clap', 'scoring', 'scoring_memory', '
 # %% ../nbs/37_scoring_benchmarks.ipynb #dfcac017
 import json
 import os
-import subprocess
-import sys
 import tempfile
 import time
 import warnings
@@ -18,6 +16,7 @@ from functools import partial
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
+from unittest import mock
 
 import torch
 from safetensors import safe_open
@@ -25,6 +24,7 @@ from torch import Tensor
 
 from . import evaluation
 from .clap import CLAP_RATE, CLAP_REPOSITORY, CLAP_SAMPLES, Clap, fill_window, hub_file
+from .command_benchmarks import time_command, time_python
 from .digit_classifiers import train_digit_classifier
 from .embedders import embed_folder
 from .encoders import import_oracle, laion_module
@@ -66,7 +66,7 @@ def _evenly(recordings: Sequence[Recording], count: int) -> list[Recording]:
     return list(recordings[:: max(1, len(recordings) // count)][:count])
 
 
-def clap(data: Path | None = None, clips: int = 16, rounds: int = 3) -> dict[str, Any]:
+def clap(data: Path | None = None, clips: int = 32, rounds: int = 2) -> dict[str, Any]:
     """CLAP's clips a second and agreement, beside laion-clap with the same weights."""
     with tempfile.TemporaryDirectory() as scratch:
         chosen = _evenly(read_folder(data or write_demo_set(scratch, count=3)).recordings, clips)
@@ -109,22 +109,11 @@ def clap(data: Path | None = None, clips: int = 16, rounds: int = 3) -> dict[str
     }
 
 # %% ../nbs/37_scoring_benchmarks.ipynb #f3b8995e
-def _in_process(function: Callable[..., Any], cache: Path, *arguments: Any) -> tuple[float, Any]:
-    """Return the wall time and the result of calling `function` of this module in a fresh Python."""
+def _in_process(function: Callable[..., Any], cache: Path, *arguments: Any) -> tuple[dict[str, float], Any]:
+    """Return the time, the memory and the result of calling `function` of this module in a fresh Python."""
     call = f"import json, sys, {function.__module__} as m; print(json.dumps(m.{function.__name__}(*sys.argv[1:])))"
-    environment = {**os.environ, "EDMSOUND_CACHE": str(cache), "OMP_NUM_THREADS": str(torch.get_num_threads())}
-    start = time.perf_counter()
-    done = subprocess.run(
-        [sys.executable, "-c", call, *map(str, arguments)], env=environment, capture_output=True, text=True
-    )
-    if done.returncode:
-        raise OSError(f"{function.__name__} failed: {done.stderr.strip().splitlines()[-1:]}")
-    return time.perf_counter() - start, json.loads(done.stdout.splitlines()[-1])
-
-
-def _score_with_edmsound(generated: str, reference: str) -> dict[str, Any]:
-    start = time.perf_counter()
-    return {"fad": evaluate(generated, reference).fad, "seconds": time.perf_counter() - start}
+    cost, output = time_python(["-c", call, *arguments], cache)
+    return cost, json.loads(output.splitlines()[-1])
 
 
 def _score_with_peers(generated: str, reference: str) -> float:
@@ -151,23 +140,25 @@ def scoring(data: Path | None = None, clips: int = 320) -> dict[str, Any]:
             for recording in half.recordings:
                 (root / name / recording.path).parent.mkdir(parents=True, exist_ok=True)
                 (root / name / recording.path).write_bytes((recording.root / recording.path).read_bytes())
-        (cold, first), (repeat, again), (peers, their_fad) = (
-            _in_process(function, root / "cache", root / "a", root / "b")
-            for function in (_score_with_edmsound, _score_with_edmsound, _score_with_peers)
-        )
+        cache, sets = root / "cache", (root / "a", root / "b")
+        (cold, printed), (repeat, _) = (time_command(["evaluate", *sets, "--json"], cache) for _ in range(2))
+        peers, their_fad = _in_process(_score_with_peers, cache, *sets)
+        with mock.patch.dict(os.environ, EDMSOUND_CACHE=str(cache)):
+            start = time.perf_counter()
+            evaluate(*sets)
+            in_python = time.perf_counter() - start
+    seconds = {"cold": cold["seconds"], "repeat": repeat["seconds"], "peers": peers["seconds"]}
     return {
         "clips": [len(half.recordings) for half in halves],
-        "seconds": {"cold": cold, "repeat": repeat, "peers": peers},
-        "speedup": peers / cold,
-        "repeat_share": repeat / cold,
-        "repeat_share_without_imports": again["seconds"] / first["seconds"],
-        "fad": {"edmsound": first["fad"], "peers": their_fad},
+        "seconds": seconds | {"repeat_in_python": in_python},
+        "speedup": seconds["peers"] / seconds["cold"],
+        "repeat_share": seconds["repeat"] / seconds["cold"],
+        "peak_megabytes": {"edmsound": cold["peak_megabytes"], "peers": peers["peak_megabytes"]},
+        "fad": {"edmsound": json.loads(printed)["fad"], "peers": their_fad},
     }
 
 # %% ../nbs/37_scoring_benchmarks.ipynb #08ff9813
-def _score_many(clips: str) -> dict[str, Any]:
-    import resource
-
+def _score_many(clips: str) -> list[str]:
     encoder, generator = Clap(), torch.Generator().manual_seed(0)
     encoder([torch.randn(CLAP_SAMPLES)], CLAP_RATE)
 
@@ -182,18 +173,14 @@ def _score_many(clips: str) -> dict[str, Any]:
 
     sets = made_up("generated", int(clips) // 2), made_up("reference", int(clips) // 2)
     scores = evaluate(*sets, lambda waveforms, rate: torch.randn(len(waveforms), 512, generator=generator))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return {
-        "peak_gigabytes": peak / 1e9,
-        "figures": [name for name, figure in scores.overall.metrics.items() if figure],
-    }
+    return [name for name, figure in scores.overall.metrics.items() if figure]
 
 
 def scoring_memory(clips: int = 50_000) -> dict[str, Any]:
-    """Peak memory and time of scoring 50,000 clips, with CLAP loaded and random rows in place of its output."""
+    """Peak memory of scoring 50,000 clips, with CLAP loaded and random rows in place of its output."""
     with tempfile.TemporaryDirectory() as cache:
-        seconds, result = _in_process(_score_many, Path(cache), clips)
-    return {"clips": clips, "seconds_without_embedding": seconds, **result}
+        cost, figures = _in_process(_score_many, Path(cache), clips)
+    return {"clips": clips, "peak_gigabytes": cost["peak_megabytes"] / 1e3, "figures": figures}
 
 # %% ../nbs/37_scoring_benchmarks.ipynb #88d99b64
 def _drawer(population: Sample, generator: torch.Generator) -> Callable[[int, float], Sample]:

@@ -235,9 +235,9 @@ def made_up(rows):
 )
 def test_a_split_loses_nothing_leaks_nothing_and_trains_every_label(rows, share, seed):
     folder = made_up(rows)
-    training, held_out = (side.recordings for side in split(folder, share, seed, together=[["0", "3"]]))
+    training, held_out = (side.recordings for side in split(folder, share, seed))
     assert sorted(training + held_out, key=lambda item: int(item.path)) == folder.recordings
-    for trait in (lambda item: item.group, lambda item: item.key, lambda item: item.path in ("0", "3") or item.path):
+    for trait in (lambda item: item.group, lambda item: item.key):
         assert not set(map(trait, training)) & set(map(trait, held_out))
     assert {item.label for item in training} == {row[0] for row in rows}
 

@@ -164,7 +164,7 @@ def test_two_runs_cannot_share_a_folder(tmp_path):
     intruder = new_trainer()
 
     def intrude():
-        with pytest.raises(OSError, match="another run"):
+        with pytest.raises(OSError, match="Another run"):
             run_training(intruder, tmp_path, save)
 
     run_training(new_trainer(each=at_step(3, intrude)), tmp_path, save)
