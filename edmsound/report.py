@@ -11,6 +11,7 @@ import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -181,7 +182,7 @@ def run_report(
     first, floor = generated.recordings[0], scores.to_dict()["fad_floor"]
     facts = [
         ("Trained on", f"{len(training.recordings):,}", f"recordings, {len(training.labels) or 'no'} labels"),
-        ("Steps", f"{history[-1]['step']:,}", f"in {history[-1]['seconds'] / 60:.1f} minutes"),
+        ("Steps", f"{history[-1]['step']:,}", f"in {timedelta(seconds=round(history[-1]['seconds']))}"),
         ("Generated", f"{len(generated.recordings):,}", f"clips of {first.seconds:.3g} s at {first.sample_rate:,} Hz"),
         ("FAD", _figure(scores.fad), "lower is better" if floor is None else f"real audio: {_figure(floor)}"),
         ("KAD", _figure(scores.kad), "lower is better"),
