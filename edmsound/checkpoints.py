@@ -30,6 +30,7 @@ from rich.console import Console
 from torch import Tensor
 
 from .audio import DYNAMIC_RANGE, decibel_spectrogram
+from .hardware import sharing_cores
 from .storage import alone_in, atomic_write, prepare_folder, write_json
 from .training import Evaluation, Progress, Trainer, Weights, seeded
 
@@ -407,12 +408,14 @@ def run_training(
             log.warning("Stopped at step %d. The same command carries on; a smaller budget ends sooner.", trainer.step)
         return ledger.run
 
-    with _deferred_signals(trainer), ExitStack() as stack:
+    with _deferred_signals(trainer), ExitStack() as stack, sharing_cores() as share:
         if state := _from_first_process(trainer, begin):
             trainer.load_state_dict(state)
         for progress in trainer:
             for watch in watchers:
                 watch(progress)
+            if trainer.budget.minutes and trainer.accelerator.num_processes == 1:
+                share()
         run: TrainingRun = _from_first_process(trainer, end)
     if trainer.fraction < 1:
         raise KeyboardInterrupt

@@ -346,7 +346,8 @@ def split(folder: Folder, share: float = 0.1, seed: int = 0) -> tuple[Folder, Fo
         return sum((shortfalls[label] - count[label]) ** 2 - shortfalls[label] ** 2 for label in count) <= 0
 
     def is_first(count: Counter[str | None]) -> bool:
-        return share > 0 and any(not held[label] for label in count) and all(2 * count[k] <= total[k] for k in count)
+        parts = 2 if held.total() < 2 else 4  # a small class gives up half only if the folder needs it to
+        return share > 0 and any(not held[k] for k in count) and all(parts * count[k] <= total[k] for k in count)
 
     smallest_first = sorted(range(len(sets)), key=lambda index: len(sets[index]))
     for order, wanted in ((range(len(sets)), helps), (smallest_first, is_first)):

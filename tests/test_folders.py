@@ -243,9 +243,11 @@ def test_a_split_loses_nothing_leaks_nothing_and_trains_every_label(rows, share,
 
 
 def test_a_split_is_stratified_and_spares_a_class_of_one():
-    labels = ["many"] * 100 + ["two"] * 2 + ["one"]
+    labels = ["many"] * 100 + ["four"] * 4 + ["two"] * 2 + ["one"]
     _, held_out = split(made_up((label, f"{index}", f"{index}") for index, label in enumerate(labels)), 0.1)
-    assert Counter(item.label for item in held_out.recordings) == {"many": 10, "two": 1}
+    assert Counter(item.label for item in held_out.recordings) == {"many": 10, "four": 1}
+    pairs = made_up((f"{index // 2}", f"{index}", f"{index}") for index in range(20))
+    assert len(split(pairs, 0.05)[1].recordings) == 2
 
 
 def test_two_recordings_of_unequal_size_still_give_a_held_out_one():
