@@ -29,7 +29,7 @@ setup(
     ],
     python_requires=f">={settings['min_python']}",
     packages=[settings["lib_path"]],
-    package_data={settings["lib_path"]: ["py.typed", "models/**/*", "templates/*", "*.json"]},
+    package_data={settings["lib_path"]: ["py.typed", "models/**/*", "templates/*"]},
     include_package_data=False,
     install_requires=settings["requirements"].split(),
     extras_require={

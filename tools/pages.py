@@ -24,7 +24,7 @@ SECTIONS = {  # a page goes in the first section whose pattern starts its name, 
     "Measurements": r"5",
     "Model cards": r"model-",
     "The default model": r"04a|2[4-6]",
-    "Benchmarks": r"3[5-9]|40_",
+    "Benchmarks": r"3[5-9]|\w+_benchmarks",
     "Reference": r"",
 }
 SHOWN_DUNDERS = ("__init__", "__call__")
