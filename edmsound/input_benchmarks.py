@@ -98,7 +98,7 @@ def _time_steps(runs: Mapping[str, Iterator[Progress]], steps: int, cache: Path)
 
 # %% ../nbs/35_input_benchmarks.ipynb #eb52c08c
 def reading(*folders: Path, crop_seconds: float = 2.0, steps: int = 60) -> dict[str, Any]:
-    """Time a first and a second start on each of the given folders, and a training step on each beside the first."""
+    """Time a first and a second start on each folder, and a training step on each beside one on the first."""
     if not folders:
         raise ValueError("This benchmark needs a folder of sounds: give one with --data")
     roots = {folder.resolve().name: folder for folder in folders}
@@ -133,7 +133,7 @@ def _write_recording(root: Path, minutes: float) -> Path:
 
 # %% ../nbs/35_input_benchmarks.ipynb #95e840e0
 def large_folders(*, clips: int = 50_000, seconds: float = 1.0, minutes: float = 60.0) -> dict[str, Any]:
-    """Measure memory, start-up and a training step on 50,000 clips and on an hour-long recording, beside a small folder."""
+    """Measure memory, start-up and a training step on 50,000 clips, an hour-long recording and a small folder."""
     with tempfile.TemporaryDirectory() as scratch:
         small = _write_clips(Path(scratch, "small"), min(clips, 240), seconds)
         many = _write_clips(Path(scratch, "many clips"), clips, seconds)
