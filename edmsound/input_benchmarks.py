@@ -23,7 +23,8 @@ import torch
 from . import learning
 from .audio import read_audio, resample, write_audio
 from .checkpoints import TrainingRun
-from .folders import read_folder
+from .corpus import Corpus
+from .folders import read_folder, suggest_rate
 from .synthetic import DEMO_LABELS, DEMO_RATE, synthesise_set
 from .training import Progress
 
@@ -39,8 +40,8 @@ def _peak_gigabytes(job: Future[Any]) -> float:
     return peak / 1e9
 
 # %% ../nbs/35_input_benchmarks.ipynb #06d84365
-def _start(root: Path, crop_seconds: float) -> dict[str, Any]:
-    """Train on `root` for two steps. Return the time that took, and whether this process decoded anything."""
+def _start(root: Path, crop_seconds: float, train: bool) -> dict[str, Any]:
+    """Start on `root`. Return the time that took, and whether this process decoded anything."""
     started, processor, decoded = time.perf_counter(), time.process_time(), []
 
     def read(*arguments: Any, **options: Any) -> Any:
@@ -49,17 +50,20 @@ def _start(root: Path, crop_seconds: float) -> dict[str, Any]:
 
     with tempfile.TemporaryDirectory() as out, mock.patch("edmsound.folders.read_audio", read):
         folder = read_folder(root)
-        learning.train(folder, out, steps=2, seconds=crop_seconds)
+        if train:
+            learning.train(folder, out, steps=2, seconds=crop_seconds)
+        else:
+            Corpus.from_folder(folder, suggest_rate(folder))
     times = {"seconds": time.perf_counter() - started, "processor_seconds": time.process_time() - processor}
     return {"clips": len(folder.recordings), "hours": folder.seconds / 3600, "decoded": bool(decoded), **times}
 
 
-def _cold_and_warm(root: Path, crop_seconds: float) -> dict[str, Any]:
+def _cold_and_warm(root: Path, crop_seconds: float, train: bool) -> dict[str, Any]:
     """Measure a first start, and then a second."""
     results = {}
     for name in ("first", "second"):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            job = pool.submit(_start, root, crop_seconds)
+            job = pool.submit(_start, root, crop_seconds, train)
             results[name] = {"peak_gigabytes": _peak_gigabytes(job), **job.result()}
     return results
 
@@ -97,16 +101,17 @@ def _time_steps(runs: Mapping[str, Iterator[Progress]], steps: int, cache: Path)
     }
 
 # %% ../nbs/35_input_benchmarks.ipynb #eb52c08c
-def reading(*folders: Path, crop_seconds: float = 2.0, steps: int = 60) -> dict[str, Any]:
-    """Time a first and a second start on each folder, and a training step on each beside one on the first."""
+def reading(*folders: Path, crop_seconds: float = 2.0, steps: int = 0) -> dict[str, Any]:
+    """Time a first and a second start on each folder, and `steps` of training on each beside the first."""
     if not folders:
         raise ValueError("This benchmark needs a folder of sounds: give one with --data")
     roots = {folder.resolve().name: folder for folder in folders}
     with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, EDMSOUND_CACHE=cache):
-        starts = {name: _cold_and_warm(root, crop_seconds) for name, root in roots.items()}
-        runs = {name: _steps_of(root, crop_seconds, 1 + steps) for name, root in roots.items()}
-        times = _time_steps(runs, steps, Path(cache))
-    measured = {name: starts[name] | {"step": times[name]} for name in roots}
+        measured = {name: _cold_and_warm(root, crop_seconds, steps > 0) for name, root in roots.items()}
+        if steps:
+            runs = {name: _steps_of(root, crop_seconds, 1 + steps) for name, root in roots.items()}
+            for name, step in _time_steps(runs, steps, Path(cache)).items():
+                measured[name]["step"] = step
     return {"crop_seconds": crop_seconds, "steps": steps, "folders": measured}
 
 # %% ../nbs/35_input_benchmarks.ipynb #39dc9828
@@ -132,12 +137,15 @@ def _write_recording(root: Path, minutes: float) -> Path:
     return root
 
 # %% ../nbs/35_input_benchmarks.ipynb #95e840e0
-def large_folders(*, clips: int = 50_000, seconds: float = 1.0, minutes: float = 60.0) -> dict[str, Any]:
+def large_folders(
+    *, clips: int = 50_000, seconds: float = 1.0, minutes: float = 60.0, steps: int = 256
+) -> dict[str, Any]:
     """Measure memory, start-up and a training step on 50,000 clips, an hour-long recording and a small folder."""
     with tempfile.TemporaryDirectory() as scratch:
         small = _write_clips(Path(scratch, "small"), min(clips, 240), seconds)
         many = _write_clips(Path(scratch, "many clips"), clips, seconds)
-        return reading(small, many, _write_recording(Path(scratch, "long recording"), minutes), crop_seconds=seconds)
+        long = _write_recording(Path(scratch, "long recording"), minutes)
+        return reading(small, many, long, crop_seconds=seconds, steps=steps)
 
 
 BENCHMARKS: dict[str, Callable[..., dict[str, Any]]] = {"reading": reading, "large_folders": large_folders}

@@ -209,7 +209,7 @@ def _train_child(sounds: Path, out: Path, steps: int, wait_at: int, reached: Any
         learning.train(sounds, out, steps=steps, batch_size=4, held_out=0.2)
 
 # %% ../nbs/36_network_benchmarks.ipynb #dfdd409b
-def kills(folder: Path | None = None, *, count: int = 20, steps: int = 200, seed: int = 0) -> dict[str, Any]:
+def kills(folder: Path | None = None, *, count: int = 20, steps: int = 400, seed: int = 0) -> dict[str, Any]:
     """Kill `train` `count` times at random moments, and compare its final weights with an unbroken run's."""
     context, chance = multiprocessing.get_context("forkserver"), random.Random(seed)
     context.set_forkserver_preload(

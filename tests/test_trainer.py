@@ -245,24 +245,38 @@ def test_tensorboard_has_losses_by_level_and_previews(tmp_path, capfd):
     assert output.out == "" and output.err.count(" left") == 10
 
 
-@pytest.mark.parametrize("examples", [4, 2000])
-def test_memorisation_is_reported_only_on_a_small_set(tmp_path, caplog, examples):
+@pytest.mark.parametrize(
+    ("examples", "copies", "other"), [(4, None, "last"), (4, 1, "last"), (4, 0, "earlier"), (2000, 1, None)]
+)
+def test_memorisation_is_reported_only_on_a_small_set(tmp_path, caplog, examples, copies, other):
     generator = torch.Generator().manual_seed(0)
     data = 0.07 * torch.randn(examples + 512, 8, generator=generator) @ torch.randn(8, 16, generator=generator)
 
     def from_data(trainer, batch):
         batch[0].copy_(data[512:][torch.randint(examples, (32,))])
 
+    def loss_of(folder):
+        weights = load_file(folder / "model.safetensors")
+        trainer.optimiser.average |= {name: weight for name, weight in weights.items() if "frozen" not in name}
+        return trainer.evaluate().held_out
+
     trainer = new_trainer(400, from_data, width=128, learning_rate=0.01)
     trainer.held_out = [(data[:512], torch.zeros(512, 0))]
-    run = run_training(trainer, tmp_path, save)
-    assert (run.memorised_after_step is not None) == ("memorising" in caplog.text) == (examples == 4)
-    assert (tmp_path / "last" / "model.safetensors").exists() == (examples == 4)
-    if examples == 4:
-        trainer.optimiser.average |= {
-            name: weight for name, weight in load_file(tmp_path / "model.safetensors").items() if "frozen" not in name
-        }
-        assert trainer.evaluate().held_out == min(evaluation.held_out for evaluation in run.evaluations)
+    run = run_training(trainer, tmp_path, save, copies=None if copies is None else lambda: copies)
+    assert ("memorising" in caplog.text) == (examples == 4)
+    assert (run.memorised_after_step is not None) == (other == "last")
+    assert [path.parent.name for path in tmp_path.glob("*/model.safetensors")] == [other] * (examples == 4)
+    best, last = min(evaluation.held_out for evaluation in run.evaluations), run.evaluations[-1].held_out
+    assert loss_of(tmp_path) == (best if other == "last" else last)
+    assert other is None or loss_of(tmp_path / other) == (last if other == "last" else best)
+
+
+@pytest.mark.parametrize("copies", [0, 3])
+def test_copying_is_reported_with_nothing_held_out(tmp_path, caplog, copies):
+    trainer = new_trainer(500)
+    trainer.held_out, trainer.step = (), 495
+    assert run_training(trainer, tmp_path, save, copies=lambda: copies).copies == copies
+    assert ("3 of the model's trial clips copied" in caplog.text) == bool(copies)
 
 
 def test_the_gpu_benchmark_runs_when_pointed_at_the_cpu():
