@@ -8,9 +8,11 @@ __all__ = ['log', 'BENCHMARKS', 'steps_within', 'solvers', 'classes', 'unconditi
 
 # %% ../nbs/39c_experiment_benchmarks.ipynb #61c40e17
 import logging
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +20,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import audit_benchmarks
 from .audio import Clip
+from .audit_benchmarks import memorise
 from .auditing import Audit, audit
 from .clips import Clips
+from .copies import find_duplicates, join_duplicates
 from .digit_classifiers import load_classifier
 from .disguises import disguise
 from .embedders import embed_folder
@@ -33,11 +36,12 @@ from .peers import CONTENDERS, OURS, read_clips
 from .pipeline import Pipeline
 from .presets import Preset, find_preset
 from .quality_benchmarks import distances
-from .replication import Matches, data_copying, top_match, with_interval
+from .replication import Matches, baseline, data_copying, top_match, with_interval
 from .scoring import evaluate
 from .solvers import SOLVERS
 from .storage import content_key, file_key
 from .trials import Series, Trial, folder_key, keep_clips, sample_once, train_once, work_folder
+from .triplet import train_descriptor
 
 log = logging.getLogger("edmsound")
 
@@ -252,53 +256,52 @@ def amplitude(
     return about | {"fad_floor": _pooled_floor(trial, sample, rate), "rows": rows}
 
 # %% ../nbs/39c_experiment_benchmarks.ipynb #b890b655
+_Stages = dict[str, Callable[[Tensor], Tensor]]
+
+
+def _disguised(trial: Trial, sources: Folder, kind: str, rate: int) -> Tensor:
+    """Return the embeddings of `sources` in the disguise `kind`."""
+
+    def make() -> Clips:
+        sounds = (each.load(rate) for each in sources.recordings)
+        return Clips(Clip(disguise(kind, each, each, rate, trial.seed + i), rate) for i, each in enumerate(sounds))
+
+    return embed_folder(keep_clips(trial.work, [folder_key(sources), kind, rate, trial.seed], make), trial.embedder)
+
+
+def _fine_tune(trial: Trial, anchors: Folder, rate: int, updates: Sequence[int]) -> _Stages:
+    """Return what describes an embedding at each stage: frozen, and after each number of `updates`."""
+    sample, views = trial.embed(anchors, rate), _disguised(trial, anchors, "paper's augmentations", rate)
+    fit = partial(train_descriptor, sample.rows, views, sample.classes, sample.recordings, seed=trial.seed)
+    batches = math.ceil(len(views) / 256)
+    return {"frozen": torch.clone} | {f"{count} updates": fit(math.ceil(count / batches)) for count in updates}
+
+# %% ../nbs/39c_experiment_benchmarks.ipynb #60d953d7
 def _separation(copies: Matches, new: Matches) -> dict[str, Any]:
-    """Return the chance that a copy outscores a new clip. `cosines` (n, 2) are before and after fine-tuning."""
+    """Return the chance that a copy outscores a new clip, and its `gain`. `cosines` (n, 2) are frozen and tuned."""
 
     def chance(column: int, *sets: Matches) -> float:
         return data_copying(*(replace(each, cosines=each.cosines[:, column].contiguous()) for each in sets))
 
-    statistics: dict[str, Callable[[Matches, Matches], float]] = {
-        "frozen": partial(chance, 0),
-        "tuned": partial(chance, 1),
-        "gain": lambda a, b: chance(1, a, b) - chance(0, a, b),
-    }
-    return {name: _plain(with_interval(statistic, copies, new)) for name, statistic in statistics.items()}
+    gain = with_interval(lambda a, b: chance(1, a, b) - chance(0, a, b), copies, new)
+    return {"separation": _plain(with_interval(partial(chance, 1), copies, new)), "gain": _plain(gain)}
 
 
-def _cosines(found: Audit, units: Tensor) -> Matches:
-    if found.distributions is None:
-        raise ValueError(f"{found.training.root} has too few recordings to fine-tune a descriptor on")
-    cosines = torch.tensor([found.distributions[stage]["generated"] for stage in ("frozen", "tuned")]).T
-    return Matches(cosines, torch.zeros_like(units), units)
+def _search(describe: Callable[[Tensor], Tensor], copies: Sample, new: Sample, training: Sample) -> dict[str, Any]:
+    """Search `training` for `copies`, whose `recordings` are their sources', and for `new` clips."""
 
-# %% ../nbs/39c_experiment_benchmarks.ipynb #60d953d7
-def _planted(trial: Trial, kind: str, rate: int, new: Matches, copies: int) -> dict[str, Any]:
-    """Disguise one clip each of up to `copies` training recordings, and search for them before and after."""
-    firsts = {each.group: each for each in sorted(trial.training.recordings, key=lambda each: each.key)}
-    sources = list(firsts.values())[:copies]
+    def before_and_after(clips: Sample) -> Matches:
+        cosines = [top_match(each(clips.rows), each(training.rows))[0] for each in (torch.clone, describe)]
+        return Matches(torch.stack(cosines, 1), torch.zeros_like(clips.recordings), clips.recordings)
 
-    def plant() -> Clips:
-        waveforms = (each.load(rate) for each in sources)
-        return Clips(Clip(disguise(kind, w, w, rate, trial.seed + i), rate) for i, w in enumerate(waveforms))
+    cosines, nearest = top_match(describe(copies.rows), describe(training.rows))
+    right = proportion(training.recordings[nearest] == copies.recordings, len(copies.strata))
+    figures = _separation(before_and_after(copies), before_and_after(new))
+    return figures | {"right_source": _plain(right), "cosines": _rounded(cosines)}
 
-    clips = keep_clips(trial.work, [folder_key(trial.training), kind, rate, copies, trial.seed], plant)
-    found = audit(clips, trial.training, "paper", trial.embedder, trial.seed)
-    nearest = top_match(*(embed_folder(each, trial.embedder, rate) for each in (clips, trial.training)))[1]
-    groups = {each.path: each.group for each in trial.training.recordings}
-    named = {
-        "frozen": [trial.training.recordings[index].group for index in nearest.tolist()],
-        "tuned": [groups[str(clip.descriptor_match)] for clip in found.clips],
-    }
-    hits = {
-        stage: torch.tensor([a == b.group for a, b in zip(each, sources, strict=True)]) for stage, each in named.items()
-    }
-    matches = _cosines(found, torch.arange(len(sources)))
-    return {
-        "right_source": {stage: _plain(proportion(each, len(sources))) for stage, each in hits.items()},
-        "separation": _separation(matches, new),
-        "cosines": dict(zip(("frozen", "tuned"), matches.cosines.T.double().round(decimals=5).tolist(), strict=True)),
-    }
+
+def _rounded(cosines: Tensor) -> list[float]:
+    return [round(cosine, 4) for cosine in cosines.tolist()]
 
 # %% ../nbs/39c_experiment_benchmarks.ipynb #3b507cd8
 def _held_out_clips(trial: Trial, rate: int) -> Folder:
@@ -326,23 +329,33 @@ def triplet(
     *,
     model: str | None = None,
     count: int = 10,
-    copies: int = 100,
+    updates: Sequence[int] = (200, 3800),
     work: str | None = None,
     embedder: Any = "clap",
     seed: int = 0,
 ) -> dict[str, Any]:
     """Top-1 similarity before and after triplet fine-tuning, for generated clips and for planted copies."""
-    if min(count, copies) < 1:
-        raise ValueError("count and copies must be at least 1")
+    if not isinstance(updates, list | tuple) or not all(each in range(1, 10**7) for each in updates):
+        raise ValueError(f"updates must be a list of whole numbers above 0, such as [200,3800], not {updates}")
     with work_folder(work) as folder:
         trial = Trial(data, folder, embedder, seed)
         rate = trial.rate(clips := trial.clips(pipeline := trial.model(model), count))
         found = audit(clips, trial.training, "both", trial.embedder, seed)
-        unheard = audit(held_out := _held_out_clips(trial, rate), trial.training, "paper", trial.embedder, seed)
-        new = _cosines(unheard, trial.embed(held_out, rate).recordings)
-        planted = {kind: _planted(trial, kind, rate, new, copies) for kind in ("paper's augmentations", "low-pass")}
-    about = trial.about(rate) | {"model": _describe(pipeline), "generated": _findings(found, 5)}
-    return about | {"distributions": found.distributions, "planted": planted}
+        joined = join_duplicates(trial.training, find_duplicates(trial.training))
+        generated, training, new = (trial.embed(each, rate) for each in (clips, joined, trial.reference))
+        unseen = training.recordings % 2 == 1
+        anchors, sources = (joined.subset(compress(joined.recordings, mask)) for mask in (~unseen, unseen))
+        stages, kinds = _fine_tune(trial, anchors, rate, updates), ("paper's augmentations", "low-pass")
+        copies = {kind: replace(training[unseen], rows=_disguised(trial, sources, kind, rate)) for kind in kinds}
+    rows = {}
+    for stage, describe in stages.items():
+        described = describe(training.rows)
+        rows[stage] = {
+            "generated": _rounded(top_match(describe(generated.rows), described)[0]),
+            "training": _rounded(baseline(described, training.classes, training.recordings, unseen).cosines),
+            "planted": {kind: _search(describe, each, new, training) for kind, each in copies.items()},
+        }
+    return trial.about(rate) | {"model": _describe(pipeline), "audit": _findings(found, 5), "stages": rows}
 
 # %% ../nbs/39c_experiment_benchmarks.ipynb #112b7a0b
 def _overfit(trial: Trial, few: int, steps: int, rate: int) -> tuple[Pipeline, list[str]]:
@@ -351,7 +364,7 @@ def _overfit(trial: Trial, few: int, steps: int, rate: int) -> tuple[Pipeline, l
         {each.label: each for each in sorted(trial.training.recordings, key=lambda each: each.key)}.values()
     )[:few]
     key = content_key(folder_key(trial.training), repr(find_preset("default")), few, steps, rate)
-    model = audit_benchmarks.memorise(handful, rate, steps, trial.work / f"model-{key[:12]}")
+    model = memorise(handful, rate, steps, trial.work / f"model-{key[:12]}")
     return model, [each.path for each in handful]
 
 # %% ../nbs/39c_experiment_benchmarks.ipynb #c9fdb422

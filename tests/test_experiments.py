@@ -79,11 +79,12 @@ def test_replication_names_the_peer_that_copies(folds, settings, race):
     assert len(systems["diffusers"]["copied"]) == 12 and len(systems["held-out"]["similarity"]) == 8
 
 
-def test_triplet_finds_planted_copies_before_fine_tuning(folds, settings):
-    planted = experiments.triplet(folds, count=6, **settings)["planted"]["paper's augmentations"]
-    assert planted["right_source"]["frozen"]["value"] > 0.5
-    frozen, tuned, gain = (figure["value"] for figure in planted["separation"].values())
-    assert frozen > 0.6 and gain == pytest.approx(tuned - frozen)
+def test_triplet_finds_planted_copies_and_pairs_its_gain(folds, settings):
+    stages = experiments.triplet(folds, count=3, updates=[20], **settings)["stages"]
+    frozen, tuned = (stages[name]["planted"]["paper's augmentations"] for name in ("frozen", "20 updates"))
+    assert frozen["right_source"]["value"] > 0.5 and frozen["separation"]["value"] > 0.6
+    assert frozen["gain"] == {"value": 0, "low": 0, "high": 0} and tuned["cosines"] != frozen["cosines"]
+    assert tuned["gain"]["value"] == pytest.approx(tuned["separation"]["value"] - frozen["separation"]["value"])
 
 
 def test_alpha_reaches_each_model_and_a_second_run_trains_nothing(folds, tmp_path, monkeypatch):
