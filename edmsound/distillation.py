@@ -44,6 +44,9 @@ def teacher_batches(model: Model, feed: Feed, plan: Plan, levels: Sequence[float
         blend = torch.rand(feed.size, 1) * (torch.rand(feed.size, 1) < 0.1)
         condition = drop_labels(condition.lerp(condition.roll(1, 0), blend), 0.1).to(device)
         known = random_known(feed.size, feed.frames).to(device) & isinstance(model, FastModel)
+        new = model.conditions(condition, torch.randint(2**31, (feed.size,), generator=generator).tolist())
+        edited = known.any(1, keepdim=True) | ~condition.any(1, keepdim=True) & bool(model.classes)
+        condition = model.conditions_like(condition, clean).where(edited, new)
         where = known.view(feed.size, *[1] * (clean.ndim - 2), -1)
 
         def teacher(x: Tensor, sigma: Tensor) -> Tensor:

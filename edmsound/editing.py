@@ -54,7 +54,7 @@ def vary_mono(model: Model, plan: Plan, waveform: Tensor, strength: float, weigh
     """Return a variation of `waveform` (samples,) at its level, for the label `weights` (classes,)."""
     # Not the noise that `seed` gives a new clip: that noise would lead a generated source back to itself.
     source, noise, condition, _ = _prepare(model, waveform, weights, ~seed)
-    denoiser = holding(model.bind(plan, condition), source, plan.sigmas, strength)
+    denoiser = holding(model.bind(plan, condition, source), source, plan.sigmas, strength)
     x = plan.solver(denoiser, noise.mul_(plan.sigmas[0]).add_(source), plan.sigmas)
     varied = model.decode(x, len(waveform))[0].cpu()
     return varied * (rms(waveform) / max(rms(varied), 1e-12))

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['BENCHMARKS', 'band_levels', 'similarity', 'event_ranks', 'variation', 'seam', 'joins', 'drift', 'editing_speed',
-           'fine_tuning']
+           'long_clips', 'fine_tuning']
 
 # %% ../nbs/39a_editing_benchmarks.ipynb #fe0d9ed8
 import tempfile
@@ -18,7 +18,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import max_pool1d, pad
 
-from .audio import Clip
+from .audio import Clip, read_audio
+from .command_benchmarks import time_command
 from .delivery import Delivery
 from .editing import rms
 from .embedders import embed_folder, load_embedder
@@ -29,8 +30,9 @@ from .generating import generate
 from .labels import find_label
 from .learning import train
 from .peers import warm_seconds
-from .pipeline import Pipeline
+from .pipeline import Pipeline, padded_frames
 from .quality_benchmarks import hold_out
+from .segments import MARGIN, SEGMENT_FRAMES
 from .spectrogram import stft
 from .takes import FADE_SECONDS, Editor
 
@@ -161,6 +163,30 @@ def editing_speed(*, model: str = "foley", repeats: int = 5, long: float = 30.0)
         for name, cost in costs.items()
     }
 
+# %% ../nbs/39a_editing_benchmarks.ipynb #884072bf
+def long_clips(*, model: str = "foley", label: str = "sea waves", longest: float = 600.0) -> dict[str, Any]:
+    """Time and memory of `edmsound generate` for 5 s, for a tenth of `longest`, and for all of it. Needs Unix."""
+    costs = {}
+    with tempfile.TemporaryDirectory() as work:
+        for name, seconds in {"short": 5, "tenth": longest / 10, "longest": longest}.items():
+            options = {
+                "model": model,
+                "label": label,
+                "seconds": seconds,
+                "count": 1,
+                "seed": 0,
+                "out": Path(work, name),
+            }
+            costs[name] = time_command(["generate", *(f"--{k}={v}" for k, v in options.items())], Path(work, "cache"))[
+                0
+            ]
+        waveform, rate = read_audio(next(Path(work, "longest").rglob("*.wav")))
+    frames = padded_frames(network := Pipeline.from_pretrained(model).model, len(waveform))
+    count, seconds_a_frame = max(2, -(-frames // SEGMENT_FRAMES)), network.spectrogram.hop_length / rate
+    joins = [(frames * i // count + MARGIN // 2) * seconds_a_frame for i in range(1, count)]
+    first, *_, last = waveform.chunk(10)
+    return costs | {"segment_joins": _summary(event_ranks(waveform, rate, joins)), "drift_db": _decibels(last, first)}
+
 # %% ../nbs/39a_editing_benchmarks.ipynb #9a83913d
 def fine_tuning(
     data: Path,
@@ -207,5 +233,6 @@ BENCHMARKS: dict[str, Callable[..., dict[str, Any]]] = {
     "joins": joins,
     "drift": drift,
     "editing": editing_speed,
+    "long-clips": long_clips,
     "fine-tuning": fine_tuning,
 }

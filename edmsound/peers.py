@@ -28,9 +28,10 @@ from .audio import Clip
 from .clips import Clips
 from .corpus import Corpus
 from .hardware import best_device, describe_hardware, tuned
+from .learning import make_feed
 from .model_files import ModelConfig
-from .models import FastSettings, Feed
-from .pipeline import Pipeline, finish, padded_frames
+from .models import FastSettings
+from .pipeline import Pipeline, finish
 from .presets import PRESETS
 from .storage import atomic_write
 from .training import Budget, Trainer, TrainingSettings, seeded
@@ -69,8 +70,7 @@ def _preset(name: str, task: Task, budget: Budget, device: torch.device) -> Cont
     settings = preset.model.at_rate(rate) if isinstance(preset.model, FastSettings) else preset.model
     config = ModelConfig(settings, task.labels, rate, task.seconds, preset.sampling)
     pipeline = Pipeline(config, model := config.build())
-    frames = padded_frames(model, round(min(preset.crop_seconds, task.seconds) * rate))
-    model.fit(feed := Feed(task.corpus, preset.batch_size, frames, preset.augmentation))
+    model.fit(feed := make_feed(model, task.corpus, preset, task.seconds))
     batches = model.batches(replace(feed, step=lambda: trainer.step))
     trainer: Trainer = Trainer(model, batches, budget, replace(preset.training, compile=False), device=device)
     return Contender(trainer, partial(pipeline, seed=0), preset.batch_size, pipeline.network_calls())

@@ -23,9 +23,10 @@ from .blends import Label, choose_labels
 from .clips import Clips
 from .diffusion import karras_sigmas
 from .hardware import best_device
-from .loops import decode_loop
+from .loops import decode_loop, resample_loop
 from .model_files import ModelConfig, find_model, load_model, save_model
 from .models import Model, Plan
+from .segments import SEGMENT_FRAMES, sample_in_segments
 from .solvers import SOLVERS, euler
 from .storage import prepare_folder
 
@@ -73,7 +74,7 @@ def make_plan(config: ModelConfig, model: Model, solver: str | None, steps: int 
     if not 0 <= guidance <= MAX_GUIDANCE:
         raise ValueError(f"guidance must be from 0 to {MAX_GUIDANCE}, not {guidance}")
     sigmas = karras_sigmas(steps, defaults.sigma_min, defaults.sigma_max, defaults.rho)
-    return Plan(SOLVERS[solver], sigmas, guidance, window=window)
+    return Plan(SOLVERS[solver], sigmas, guidance, window=window, autoguidance=defaults.autoguidance)
 
 
 def padded_frames(model: Model, samples: int) -> int:
@@ -172,11 +173,15 @@ def _samples(seconds: float, sample_rate: int, count: int, kinds: int) -> int:
 
 @torch.no_grad()
 def _sample(
-    model: Model, plan: Plan, condition: Tensor, seeds: Sequence[int], frames: int, samples: int, loop: bool
+    model: Model, plan: Plan, weights: Tensor, seeds: Sequence[int], frames: int, samples: int, loop: bool
 ) -> Tensor:
-    shape = (*model.rows, frames)
-    noise = torch.stack([starting_noise(seed, row, shape) for seed, row in zip(seeds, condition, strict=True)])
-    x = plan.solver(
-        model.bind(plan, condition, loop=loop), noise.to(condition.device).mul_(plan.sigmas[0]), plan.sigmas
-    )
+    def noise(segment: int, frames: int) -> Tensor:
+        shape, own = (*model.rows, frames), [seed + (segment << 80) for seed in seeds]
+        return torch.stack([starting_noise(*pair, shape) for pair in zip(own, weights, strict=True)]).to(weights.device)
+
+    condition = model.conditions(weights, seeds)
+    if frames > SEGMENT_FRAMES:
+        waveforms = sample_in_segments(model, plan, condition, noise, frames, loop)
+        return resample_loop(waveforms, samples) if loop else waveforms[:, :samples]
+    x = plan.solver(model.bind(plan, condition, loop=loop), noise(0, frames).mul_(plan.sigmas[0]), plan.sigmas)
     return (decode_loop(model, x, samples) if loop else model.decode(x, samples)).cpu()

@@ -27,6 +27,7 @@ class Sampling:
     sigma_max: float = 80.0
     rho: float = 7.0
     student_sigmas: Sequence[float] = (80.0, 7.0, 2.0, 0.65, 0.2)
+    autoguidance: float = 1.2  # away from the linear denoiser, which only the fast design has
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Preset:
 # %% ../nbs/27_presets.ipynb #af49d0c2
 _DCASE = Preset(
     model=PaperSettings(SpectrogramTransform(510, 256), PAPER_UNETS["dcase"]),
-    sampling=Sampling("dpm-3s", 17, 2.0, 1e-4, 3.0, 9.0, student_sigmas=(3.0, 0.5, 0.15, 0.04, 0.01)),
+    sampling=Sampling("dpm-3s", 17, 2.0, 1e-4, 3.0, 9.0, student_sigmas=(3.0, 0.5, 0.15, 0.04, 0.01), autoguidance=1.0),
     training=PAPER_TRAINING,
     crop_seconds=351 * 256 / 22_050,
     augmentation=0.0,
@@ -56,6 +57,13 @@ _DCASE = Preset(
 PRESETS = {
     "default": Preset(),
     "full-band": Preset(highest_rate=48_000),
+    "medium": Preset(
+        model=FastSettings(NetworkSettings((144, 160, 160, 160), detail_width=24, detail_layers=3)),
+        training=TrainingSettings(learning_rate=1.8e-3, weight_decay=0.05),
+        batch_size=10,
+        crop_seconds=2.4,
+        augmentation=0.6,
+    ),
     "large": Preset(
         model=FastSettings(NetworkSettings((192, 256, 256), tile=2, detail_width=40, detail_layers=4, dropout=0.1)),
         training=TrainingSettings(learning_rate=1.5e-3, weight_decay=0.05),

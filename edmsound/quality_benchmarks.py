@@ -31,7 +31,7 @@ from .copies import CopyFinder
 from .embedders import describe_embedder, embed_folder
 from .evaluation import frechet_distance
 from .folders import Folder, Recording, read_folder, split, suggest_rate, suggest_seconds
-from .hardware import describe_hardware
+from .hardware import describe_hardware, peak_megabytes
 from .labels import find_label
 from .learning import distill, train
 from edmsound.peers import (
@@ -218,14 +218,11 @@ def quality(
     seed: int = 0,
 ) -> dict[str, Any]:
     """Train the default preset for five minutes, and judge it. `keep` is a folder for the model. Needs Unix."""
-    import resource
-
     judge = Judge(data, count, clap)
     with tempfile.TemporaryDirectory() as scratch:
         start = time.perf_counter()
         run = train(judge.training, keep or Path(scratch, "model"), minutes=minutes, seed=seed).to_dict()
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        run |= {"seconds_with_preparation": time.perf_counter() - start, "peak_megabytes": round(peak / 1e6)}
+        run |= {"seconds_with_preparation": time.perf_counter() - start, "peak_megabytes": peak_megabytes()}
         pipeline = Pipeline.from_pretrained(run.pop("model"))
     run["parameters"] = sum(weight.numel() for weight in pipeline.model.parameters())
     return {"minutes": minutes, "training": run, **judge.score(pipeline, seed), "hardware": describe_hardware()}

@@ -5,7 +5,7 @@ import pytest
 
 from edmsound import Editor, Pipeline
 from edmsound.delivery import Delivery
-from edmsound.editing_benchmarks import event_ranks, similarity
+from edmsound.editing_benchmarks import band_levels, event_ranks, similarity
 
 
 @pytest.fixture(scope="module")
@@ -47,3 +47,21 @@ def test_a_blend_moves_from_one_label_to_the_other(foley):
     blends = foley([{"rain": 1 - share, "helicopter": share} for share in (0.05, 0.5, 0.95)], seed=0, seconds=1)
     near, middle, far = (similarity(rain, clip) for clip in blends)
     assert near > middle > far
+
+
+@pytest.mark.parametrize("loop", [False, True])
+def test_a_clip_of_several_segments_has_its_length_and_keeps_its_level(foley, loop):
+    (clip,) = foley("rain", seed=0, seconds=64, loop=loop)
+    levels = clip.waveform.view(32, -1).std(1)
+    assert clip.seconds == 64 and levels.max() < 2 * levels.min()
+
+
+def test_clips_of_one_label_differ_in_colour_and_a_far_variation_keeps_its_source_s(foley):
+    def colour(clip):
+        levels = band_levels(clip.waveform, clip.sample_rate).mean(1)
+        return levels - levels.mean()
+
+    source, *others = foley("rain", 5, seed=0, seconds=1)
+    varied = Editor(foley, source).vary(1.0)
+    distances = [float((colour(clip) - colour(source)).std()) for clip in (varied, *others)]
+    assert distances[0] < min(distances[1:]) and max(distances) > 3
