@@ -129,8 +129,10 @@ def solvers(
     return about | {"fad_floor": _pooled_floor(trial, converged, rate), "converged": limit, "rows": rows}
 
 # %% ../nbs/39c_experiment_benchmarks.ipynb #56f54c35
-def _peer_clips(trial: Trial, race: str, count: int) -> dict[str, tuple[Folder, dict[str, Any]]]:
+def _peer_clips(trial: Trial, race: str | None, count: int) -> dict[str, tuple[Folder, dict[str, Any]]]:
     """Return the first `count` clips of each class from each peer, with its training steps."""
+    if race is None:
+        return {}
     found = {}
     for name in CONTENDERS:
         if name != OURS and (path := Path(race, f"{name}.safetensors")).exists():
@@ -157,7 +159,7 @@ def _beside(series: dict[str, Series]) -> dict[str, Any]:
 def classes(
     data: Path,
     *,
-    race: str = "race",
+    race: str | None = None,
     model: str | None = None,
     count: int = 10,
     work: str | None = None,
@@ -371,7 +373,7 @@ def _overfit(trial: Trial, few: int, steps: int, rate: int) -> tuple[Pipeline, l
 def replication(
     data: Path,
     *,
-    race: str = "race",
+    race: str | None = None,
     model: str | None = None,
     count: int = 10,
     few: int = 4,
