@@ -232,7 +232,7 @@ def train(
     return train_corpus(corpus, config, recipe, budget, out, unseen, weights, fixed)
 
 
-FINE_TUNING = Preset(training=TrainingSettings(5e-4, warmup_steps=20), batch_size=8, augmentation=1.0)
+FINE_TUNING = Preset(training=TrainingSettings(2.5e-3, warmup_steps=20), batch_size=8)
 
 # %% ../nbs/29_learning.ipynb #e4dfd46b
 def distill(

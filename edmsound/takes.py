@@ -33,7 +33,7 @@ class Editor:
             raise ValueError("The source is silent or not finite, so there is nothing to go by")
 
     def vary(self, strength: float, seed: int = 0) -> Clip:
-        """Return a variation: the source itself at a `strength` of 0, and hardly related to it at 1."""
+        """Return a variation: the source itself at a `strength` of 0, and only its overall colour at 1."""
         if not 0 <= strength <= 1:
             raise ValueError(f"The strength to vary by must be from 0 to 1, not {strength}")
         if self.source.seconds > MAX_SECONDS:
