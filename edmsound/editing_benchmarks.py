@@ -156,6 +156,7 @@ def editing_speed(*, model: str = "foley", repeats: int = 5, long: float = 30.0)
         jobs[f"replace_half{suffix}"] = partial(editor.replace, seconds / 4, 3 * seconds / 4), seconds / 2
         jobs[f"replace_tenth{suffix}"] = partial(editor.replace, 0.45 * seconds, 0.55 * seconds), seconds / 10
         jobs[f"extend{suffix}"] = partial(editor.extend, long), long
+    warm_seconds(jobs["plain"][0], 3 * repeats, 30)  # a process's first clips are slow, which would flatter the rest
     times = {name: warm_seconds(job, repeats, 30) for name, (job, _) in jobs.items()}
     costs = {name: times[name] / new for name, (_, new) in jobs.items()}
     return {
