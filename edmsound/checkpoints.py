@@ -389,7 +389,10 @@ def _from_first_process(trainer: Trainer, work: Callable[[], Any]) -> Any:
             outcome = [work()]
         except (OSError, ValueError) as error:
             outcome = [error]
-    torch.distributed.broadcast_object_list(outcome)
+        for rank in range(1, trainer.accelerator.num_processes):
+            torch.distributed.send_object_list(outcome, rank)
+    else:
+        torch.distributed.recv_object_list(outcome, 0)
     if isinstance(outcome[0], Exception):
         raise outcome[0]
     return outcome[0]
