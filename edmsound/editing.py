@@ -54,7 +54,7 @@ def vary_mono(model: Model, plan: Plan, waveform: Tensor, strength: float, weigh
     """Return a variation of `waveform` (samples,) at its level, for the label `weights` (classes,)."""
     # Not the noise that `seed` gives a new clip: that noise would lead a generated source back to itself.
     source, noise, condition, _ = _prepare(model, waveform, weights, ~seed)
-    denoiser = holding(model.bind(plan, condition, source), source, plan.sigmas, strength)
+    denoiser = holding(model.bind(plan, condition, source, like=True), source, plan.sigmas, strength)
     x = plan.solver(denoiser, noise.mul_(plan.sigmas[0]).add_(source), plan.sigmas)
     varied = model.decode(x, len(waveform))[0].cpu()
     return varied * (rms(waveform) / max(rms(varied), 1e-12))
@@ -70,7 +70,7 @@ def _draw_gap(model: Model, plan: Plan, window: Tensor, start: int, end: int, we
     centres = torch.arange(source.shape[-1], device=source.device) * model.spectrogram.hop_length
     reach = model.spectrogram.n_fft // 2
     known = (centres + reach <= start) | ((centres - reach >= end) & (centres + reach <= len(window)))
-    denoiser, x = model.bind(plan, condition, source, known[None]), noise.mul_(plan.sigmas[0])
+    denoiser, x = model.bind(plan, condition, source, known[None], like=True), noise.mul_(plan.sigmas[0])
     if not weights.any():
         denoiser, x = holding(denoiser, source, plan.sigmas, GUIDED_STRENGTH), x.add_(source)
     x = plan.solver(denoiser, x, plan.sigmas)

@@ -32,7 +32,7 @@ from .learning import train
 from .peers import warm_seconds
 from .pipeline import Pipeline, padded_frames
 from .quality_benchmarks import hold_out
-from .segments import MARGIN, SEGMENT_FRAMES
+from .segments import MARGIN, borders
 from .spectrogram import stft
 from .takes import FADE_SECONDS, Editor
 
@@ -183,8 +183,8 @@ def long_clips(*, model: str = "foley", label: str = "sea waves", longest: float
             ]
         waveform, rate = read_audio(next(Path(work, "longest").rglob("*.wav")))
     frames = padded_frames(network := Pipeline.from_pretrained(model).model, len(waveform))
-    count, seconds_a_frame = max(2, -(-frames // SEGMENT_FRAMES)), network.spectrogram.hop_length / rate
-    joins = [(frames * i // count + MARGIN // 2) * seconds_a_frame for i in range(1, count)]
+    seconds_a_frame = network.spectrogram.hop_length / rate
+    joins = [(border + MARGIN // 2) * seconds_a_frame for border in borders(frames)[1:-1]]
     first, *_, last = waveform.chunk(10)
     return costs | {"segment_joins": _summary(event_ranks(waveform, rate, joins)), "drift_db": _decibels(last, first)}
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from .fast_model import FastModel, FastSettings
 from torch import Tensor, nn
 
 from .checkpoints import TrainingRun, check_folder, run_training
@@ -25,7 +26,7 @@ from .folders import Folder, read_folder, split, suggest_rate, suggest_seconds
 from .hardware import best_device
 from .labels import match_label
 from .model_files import ModelConfig, find_model, load_model, save_model
-from .models import FastModel, FastSettings, Feed, Model
+from .models import Feed, Model
 from .pipeline import MAX_GUIDANCE, Pipeline, make_plan, padded_frames
 from .presets import Preset, find_preset
 from .storage import content_key, prepare_folder
@@ -98,9 +99,8 @@ def train_corpus(
         model.survey(feed)
     unseen = []
     if held_out is not None:
-        batches = model.batches(replace(feed, corpus=held_out))
+        batches = model.batches(replace(feed, corpus=held_out, needed=2))
         unseen = [batches(torch.Generator().manual_seed(i)) for i in range(2)]
-        del batches  # and its pool
     batches = model.batches(replace(feed, step=lambda: trainer.step))
     trainer: Trainer = Trainer(model, batches, budget, preset.training, unseen)
 

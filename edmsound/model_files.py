@@ -16,10 +16,11 @@ from typing import Any
 
 import safetensors.torch
 import torch
+from .fast_model import FastModel, FastSettings
 from torch import Tensor
 
 from .fast_network import NetworkSettings
-from .models import FastModel, FastSettings, Model, PaperModel, PaperSettings
+from .models import Model, PaperModel, PaperSettings
 from .presets import Sampling
 from .spectrogram import SpectrogramTransform
 from .storage import atomic_write, write_json

@@ -22,6 +22,7 @@ from typing import Any
 
 import safetensors.torch
 import torch
+from .fast_model import FastSettings
 from torch import Tensor, nn
 
 from .audio import Clip
@@ -30,7 +31,6 @@ from .corpus import Corpus
 from .hardware import best_device, describe_hardware, tuned
 from .learning import make_feed
 from .model_files import ModelConfig
-from .models import FastSettings
 from .pipeline import Pipeline, finish
 from .presets import PRESETS
 from .storage import atomic_write

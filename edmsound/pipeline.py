@@ -12,6 +12,7 @@ import math
 import random
 import secrets
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from .hardware import best_device
 from .loops import decode_loop, resample_loop
 from .model_files import ModelConfig, find_model, load_model, save_model
 from .models import Model, Plan
+from .profiles import firmness
 from .segments import SEGMENT_FRAMES, sample_in_segments
 from .solvers import SOLVERS, euler
 from .storage import prepare_folder
@@ -152,6 +154,7 @@ class Pipeline:
         frames, clips = padded_frames(self.model, samples), []
         if loop:
             frames = max(1, round(samples / self.model.spectrogram.hop_length))
+        plan = replace(plan, hold=firmness(frames, padded_frames(self.model, round(self.seconds * self.sample_rate))))
         size = max(1, 16 * 432 // frames) if self.device.type == "cuda" else 1
         for start in range(0, len(wanted), size):
             names, weights, seeds = zip(*wanted[start : start + size], strict=True)

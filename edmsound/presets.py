@@ -9,8 +9,10 @@ __all__ = ['PRESETS', 'Sampling', 'Preset', 'find_preset']
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from .fast_model import FastSettings
+
 from .fast_network import NetworkSettings
-from .models import FastSettings, PaperSettings
+from .models import PaperSettings
 from .spectrogram import SpectrogramTransform
 from .training import PAPER_TRAINING, TrainingSettings
 from .unet import PAPER_UNETS, UNetSettings

@@ -14,7 +14,8 @@ from edmsound import Pipeline, distill, train
 from edmsound.audio import write_audio
 from edmsound.fast_network import NetworkSettings
 from edmsound.model_files import BUNDLED, find_model
-from edmsound.models import FastModel, FastSettings, PaperSettings
+from edmsound.fast_model import FastModel, FastSettings
+from edmsound.models import PaperSettings
 from edmsound.presets import PRESETS, Preset
 from edmsound.solvers import SOLVERS
 from edmsound.spectrogram import SpectrogramTransform
