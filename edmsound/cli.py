@@ -9,6 +9,7 @@ __all__ = ['app', 'Json', 'Sounds', 'Out', 'ModelOut', 'Minutes', 'Steps', 'Pres
 # %% ../nbs/41_cli.ipynb #8a80af20
 import gc
 import io
+import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -448,9 +449,20 @@ def _cache(
     )
 
 # %% ../nbs/41_cli.ipynb #93815ef1
+def _spare_a_busy_machine() -> None:
+    import psutil
+
+    cores = psutil.cpu_count() or 1
+    spare = cores - (psutil.cpu_count(logical=False) or cores)  # torch takes one thread for each physical core
+    if psutil.cpu_percent(0.04) / 100 * cores > spare + 0.6:
+        os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+# %% ../nbs/41_cli.ipynb #be77a44d
 def main() -> None:
     """Run the command in `sys.argv`."""
     gc.set_threshold(100_000)
+    if len(sys.argv) > 1 and "--help" not in sys.argv:
+        _spare_a_busy_machine()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a label may be beyond the terminal's encoding
     try:

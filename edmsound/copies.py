@@ -38,6 +38,7 @@ from edmsound.alignment import (
 from .audio import Clip, resample
 from .corpus import Corpus
 from .folders import Folder, Recording, in_parallel, join_groups, read_folder
+from .hardware import in_threads
 from .storage import atomic_write, cache_folder, content_key
 
 # %% ../nbs/22a_copies.ipynb #3d5fc7bb
@@ -182,11 +183,8 @@ def _confirm(recording: Recording, source: Recording, candidate: Candidate) -> l
 def _overlaps(distinct: Folder) -> dict[str, Tensor]:
     """Return rows of a recording's number, an earlier one's, and the times of what they share."""
     recordings, suspects = distinct.recordings, _suspects(list(_entries(distinct, "landmarks")))
-    rows = [
-        [late, each.source, *times]
-        for late, each in suspects
-        if (times := _confirm(recordings[late], recordings[each.source], each))
-    ]
+    confirmed = in_threads(lambda pair: _confirm(recordings[pair[0]], recordings[pair[1].source], pair[1]), suspects)
+    rows = [[late, each.source, *times] for times, (late, each) in zip(confirmed, suspects, strict=True) if times]
     return {"rows": torch.tensor(rows, dtype=torch.float64)}
 
 

@@ -11,11 +11,11 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
-from .fast_model import FastModel, random_known
 from torch import Tensor, nn
 
 from .batches import Pool, draw, one_hot
 from .diffusion import Denoiser, drop_labels, per_example
+from .fast_model import FastModel, random_known
 from .models import Feed, Model, Plan
 from .profiles import hold
 from .solvers import dpmpp_2m
@@ -23,17 +23,20 @@ from .training import Batch, Batches
 
 # %% ../nbs/26c_distillation.ipynb #0d2d22b7
 def shortcuts(
-    teacher: Denoiser, x: Tensor, levels: Sequence[float], sigma_min: float, steps: int = 6
+    teacher: Denoiser, x: Tensor, levels: Sequence[float], sigma_min: float, steps: int = 4
 ) -> list[tuple[Tensor, float, Tensor]]:
     """Follow `teacher` down to 0. Return the state at each level, the level, and the estimate that skips ahead."""
-    found = []
-    for sigma, lower in pairwise([*levels, 0.0]):
-        end = lower or min(sigma_min, sigma / 2)
-        sigmas = torch.logspace(math.log(sigma), math.log(end), steps + bool(lower), base=math.e)
-        after = dpmpp_2m(teacher, x, sigmas if lower else torch.cat([sigmas, torch.zeros(1)]))
-        found.append((x, sigma, (sigma * after - lower * x) / (sigma - lower)))
-        x = after
-    return found
+    spans = pairwise([*levels, min(sigma_min, levels[-1] / 2) / 2])
+    sigmas = [torch.logspace(math.log(top), math.log(end), steps + 1, base=math.e)[:-1] for top, end in spans]
+    path = []
+
+    def watched(x: Tensor, sigma: Tensor) -> Tensor:
+        path.append(x)
+        return teacher(x, sigma)
+
+    last = dpmpp_2m(watched, x, torch.cat([*sigmas, torch.zeros(1)]))
+    crossings = pairwise(zip([*path[::steps], last], [*levels, 0.0], strict=True))
+    return [(x, sigma, (sigma * after - lower * x) / (sigma - lower)) for (x, sigma), (after, lower) in crossings]
 
 # %% ../nbs/26c_distillation.ipynb #85340a6a
 def teacher_batches(model: Model, feed: Feed, plan: Plan, levels: Sequence[float]) -> Batches:

@@ -7,6 +7,7 @@ __all__ = ['FORMAT_VERSION', 'CONFIG', 'WEIGHTS', 'CARD', 'BUNDLED', 'ModelConfi
 
 # %% ../nbs/27a_model_files.ipynb #307fe18d
 import json
+import logging
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -16,9 +17,9 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from .fast_model import FastModel, FastSettings
 from torch import Tensor
 
+from .fast_model import FastModel, FastSettings
 from .fast_network import NetworkSettings
 from .models import Model, PaperModel, PaperSettings
 from .presets import Sampling
@@ -122,6 +123,8 @@ def find_model(name: str | Path) -> Path:
     """Return the folder of the model called `name`, downloading it if it is on the Hub."""
     path = Path(name).expanduser()
     if (path / CONFIG).is_file():
+        if name in BUNDLED:
+            logging.getLogger("edmsound").warning("Using the folder %s, not the bundled model.", path.resolve())
         return path
     if name in BUNDLED:
         return Path(str(files("edmsound") / "models" / name))

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from .fast_model import FastSettings
-
 from .fast_network import NetworkSettings
 from .models import PaperSettings
 from .spectrogram import SpectrogramTransform
@@ -23,7 +22,7 @@ class Sampling:
     """A model's sampling defaults. A distilled student is called at `student_sigmas`."""
 
     solver: str = "dpmpp-2m"
-    steps: int = 16
+    steps: int = 12
     guidance: float = 2.0
     sigma_min: float = 0.03
     sigma_max: float = 80.0

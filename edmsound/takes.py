@@ -10,6 +10,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn.functional import interpolate, max_pool1d, pad
 
 from .audio import SILENCE, Clip, peak
 from .blends import Label, choose_labels
@@ -74,6 +75,15 @@ def _variation(editor: Editor, strength: float, seed: int) -> Tensor:
     return finish(result, editor.rate)
 
 # %% ../nbs/30b_takes.ipynb #4f9bea51
+def _limited(channels: Tensor, rate: int) -> Tensor:
+    if peak(channels) <= 0.99:
+        return channels
+    block = rate // 200
+    peaks = max_pool1d(channels.abs().amax(0)[None], block, ceil_mode=True)
+    gains = 0.99 / max_pool1d(peaks, 3, 1, 1).clamp_min(0.99)
+    return channels * interpolate(gains[None], scale_factor=block, mode="linear")[0, :, : channels.shape[1]]
+
+# %% ../nbs/30b_takes.ipynb #6a781a1d
 def _patched(editor: Editor, start: int, end: int, seed: int) -> Tensor:
     """Return the source with samples `start` to `end` drawn anew. `end` may lie past its end."""
     pipeline, channels, rate = editor.pipeline, editor.channels, editor.rate
@@ -86,9 +96,9 @@ def _patched(editor: Editor, start: int, end: int, seed: int) -> Tensor:
     before, after = map(surroundings.hear, sides)
     gap = -(-(last - first) * pipeline.sample_rate // rate)
     drawn = inpaint(pipeline.model, editor.plan, before, gap, after, editor.weights, seed)
-    new = finish(surroundings.dress(drawn, last - first, seed), rate, fade=end == length or start == 0)
+    new = finish(_limited(surroundings.dress(drawn, last - first, seed), rate), rate, fade=end == length or start == 0)
 
-    result = torch.nn.functional.pad(channels, (0, length - channels.shape[1]))
+    result = pad(channels, (0, length - channels.shape[1]))
     result[:, start:end] = new[:, start - first : end - first]
     for outer, inner in ((first, start), (last - 1, end - 1)):
         where = torch.arange(outer, inner, 1 if outer <= inner else -1)

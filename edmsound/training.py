@@ -13,9 +13,11 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
 
 from .hardware import Stopwatch, best_device, compile_blocks, compute_dtype, tensor_float, tuned
 from .muon import Muon
@@ -101,30 +103,34 @@ class Optimiser:
 
     def __init__(self, module: nn.Module, settings: TrainingSettings) -> None:
         self.settings = settings
-        self.parameters = {name: p for name, p in module.named_parameters() if p.requires_grad and p.numel()}
+        self.parameters: Weights = {name: p for name, p in module.named_parameters() if p.requires_grad and p.numel()}
         self.average = {name: p.detach().clone() for name, p in self.parameters.items()}
         self.muon = Muon(module, settings.weight_decay)  # has nothing to do in the paper's U-Net
-        rest = [p for name, p in self.parameters.items() if name not in self.muon.momenta]
-        groups = [
-            {"params": [p for p in rest if p.ndim > 1], "weight_decay": settings.weight_decay},
-            {"params": [p for p in rest if p.ndim <= 1], "weight_decay": 0.0},
-        ]
-        self.adam = torch.optim.AdamW(groups, betas=settings.betas, fused=True)
-        for p in rest:  # made now, so that a checkpoint can be copied into them
-            moments = {moment: torch.zeros_like(p) for moment in ("exp_avg", "exp_avg_sq")}
-            self.adam.state[p] = {"step": torch.zeros((), device=p.device), **moments}
+        self.adam = {
+            p: {
+                "exp_avg": torch.zeros_like(p),
+                "exp_avg_sq": torch.zeros_like(p),
+                "step": torch.zeros((), device=p.device),
+            }
+            for name, p in self.parameters.items()
+            if name not in self.muon.momenta
+        }
 
+    @torch.no_grad()
     def step(self, rate: float) -> Tensor:
         """Apply and clear the gradients. Return whether they were finite: if not, nothing changed."""
-        gradients = [p.grad for p in self.parameters.values() if p.grad is not None]
-        norm = nn.utils.get_total_norm(gradients, foreach=True).float()
-        finite = norm.isfinite()
-        for group in self.adam.param_groups:
-            group["lr"] = rate
-        excess = (norm / self.settings.max_gradient_norm).clamp_min(1)
-        vars(self.adam).update(grad_scale=excess, found_inf=(~finite).float())  # as torch.amp.GradScaler passes them
-        self.adam.step()
-        self.adam.zero_grad()
+        gradients = {p: p.grad for p in self.parameters.values() if p.grad is not None}
+        norm = nn.utils.get_total_norm(list(gradients.values()), foreach=True).float()
+        finite, excess = norm.isfinite(), (norm / self.settings.max_gradient_norm).clamp_min(1)
+        options: dict[str, Any] = dict(zip(("beta1", "beta2"), self.settings.betas, strict=True))
+        options |= {"lr": rate, "eps": 1e-8, "amsgrad": False, "maximize": False, "fused": True}
+        options |= {"grad_scale": excess, "found_inf": (~finite).float()}
+        for matrices, decay in ((True, self.settings.weight_decay), (False, 0.0)):
+            group: list[Tensor] = [p for p in gradients if p in self.adam and (p.ndim > 1) == matrices]
+            means, squares, steps = ([self.adam[p][key] for p in group] for key in ("exp_avg", "exp_avg_sq", "step"))
+            adamw(group, [gradients[p] for p in group], means, squares, [], steps, weight_decay=decay, **options)
+        for p in self.adam:
+            p.grad = None
         self.muon.step(rate, excess.reciprocal().where(finite, 0))
         return finite
 
@@ -132,7 +138,7 @@ class Optimiser:
         """Return the live tensors that make up the state, by name."""
         state = {f"average/{name}": average for name, average in self.average.items()}
         for name, p in self.parameters.items():
-            moments = {"momentum": self.muon.momenta[name]} if name in self.muon.momenta else self.adam.state[p]
+            moments = {"momentum": self.muon.momenta[name]} if name in self.muon.momenta else self.adam[p]
             state |= {f"{kind}/{name}": tensor for kind, tensor in {"raw": p.detach(), **moments}.items()}
         return state
 
@@ -156,7 +162,7 @@ class TrainingState:
         self.objective, self.settings = objective.to(self.device), settings
         self.dtype = dtype or compute_dtype(self.device)
         self.replica = objective if alone else self.accelerator.prepare_model(objective)
-        self.optimiser = Optimiser(objective, settings)
+        self.optimiser, self.compiled = Optimiser(objective, settings), False
         self.step, self.seconds, self.network_seconds, self.dropped = 0, 0.0, 0.0, 0
 
     def place(self, batch: Batch) -> list[Tensor]:
@@ -192,7 +198,7 @@ class TrainingState:
         try:
             torch._foreach_copy_(live, list(self.optimiser.average.values()))
             self.objective.eval()
-            with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+            with torch.no_grad(), torch.compiler.set_stance("force_eager") if self.compiled else nullcontext():
                 yield
         finally:
             torch._foreach_copy_(live, raw)
@@ -262,7 +268,7 @@ def take_step(state: TrainingState, batches: Batches, rate: float, stopwatch: St
     with stopwatch:
         finite = optimiser.step(rate)
     state.step += 1
-    average, current = list(optimiser.average.values()), list[Tensor](optimiser.parameters.values())
+    average, current = list(optimiser.average.values()), list(optimiser.parameters.values())
     update_average(average, current, state.step, state.settings.ema_power)
     return torch.stack(losses).sum().where(finite, math.nan)
 

@@ -6,9 +6,13 @@
 __all__ = ['augment', 'Descriptor', 'triplet_loss', 'negative_choices', 'train_descriptor']
 
 # %% ../nbs/07_triplet.ipynb #0f957a44
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from .training import Optimiser, TrainingSettings
 
 # %% ../nbs/07_triplet.ipynb #cf2e022e
 def augment(waveform: Tensor, sample_rate: int, generator: torch.Generator) -> Tensor:
@@ -56,12 +60,13 @@ def train_descriptor(
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.default_generator.manual_seed(seed)
         descriptor = Descriptor(anchors.shape[1])
-        optimiser = torch.optim.Adam(descriptor.parameters(), lr=1e-4, fused=True)
+        optimiser = Optimiser(
+            descriptor, TrainingSettings(betas=(0.9, 0.999), max_gradient_norm=math.inf)
+        )  # plain Adam
         for _ in range(epochs):
             for batch in torch.randperm(len(views)).split(256):
                 negatives = torch.multinomial(choices[batch], 1)[:, 0]
                 loss = triplet_loss(*descriptor(torch.stack([anchors[batch], views[batch], views[negatives]])))
-                optimiser.zero_grad()
                 loss.backward()
-                optimiser.step()
+                optimiser.step(1e-4)
     return descriptor.eval().requires_grad_(False)

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -207,8 +208,9 @@ def test_changed_settings_are_applied_or_refused_by_name(tmp_path, caplog):
     with pytest.raises(ValueError, match=f"{CHECKPOINT}: .*different network"):
         run_training(new_trainer(width=8), tmp_path, save)
     trainer = new_trainer(30, learning_rate=0.5, decay=False)
-    assert run_training(trainer, tmp_path, save).steps == 30
-    assert trainer.optimiser.adam.param_groups[0]["lr"] == 0.5
+    with mock.patch.object(trainer.optimiser, "step", wraps=trainer.optimiser.step) as step:
+        assert run_training(trainer, tmp_path, save).steps == 30
+    assert step.call_args.args == (0.5,)
     assert "learning_rate changed from 0.002 to 0.5" in caplog.text and "steps changed from 20 to 30" in caplog.text
 
 
