@@ -151,6 +151,8 @@ def editing_speed(*, model: str = "foley", repeats: int = 5, long: float = 30.0)
         "long": (partial(pipeline, label, seed=0, seconds=long), long),
         "blend": (partial(pipeline, dict.fromkeys(pipeline.labels[:2], 1.0) or None, seed=0), seconds),
     }
+    for name, share in {"plain_half": 2, "plain_tenth": 10}.items():
+        jobs[name] = partial(pipeline, label, seed=0, seconds=seconds / share), seconds / share
     for suffix, editor in {"": mono, "_stereo_48k": stereo}.items():
         jobs[f"vary{suffix}"] = partial(editor.vary, 0.9), seconds
         jobs[f"replace_half{suffix}"] = partial(editor.replace, seconds / 4, 3 * seconds / 4), seconds / 2

@@ -7,18 +7,18 @@ __all__ = ['LEVELS', 'PROJECT_BELOW', 'FastSettings', 'random_known', 'FastModel
 
 # %% ../nbs/26b_fast_model.ipynb #72909ffc
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
-from .examples import Examples, fill_bank, pooled
 from torch import Tensor
 
 from .batches import nearest_fast_size
 from .diffusion import Denoiser, NoiseLevels, drop_labels, guided, per_example
 from .envelope import EnvelopeTransform, project
-from .fast_network import EnvelopeDenoiser, Mask, NetworkSettings
+from .examples import Examples, fill_bank, pooled
+from .fast_network import EnvelopeDenoiser, Mask, NetworkSettings, refit
 from .hardware import tuned
 from .models import Feed, Model, Plan
 from .profiles import ProfileBank, describe, hold
@@ -68,13 +68,17 @@ class FastModel(Model):
         generator = torch.Generator().manual_seed(feed.seed)
         crops = feed.corpus.crops(64, self.spectrogram.samples(feed.frames), generator)[0]
         self.transform.fit(self.transform.levels(self.spectrogram.stft(crops)))
-        made = map(Examples(self.transform, self.classes, replace(feed, size=16)), [generator] * 12)
-        envelopes, condition, _ = (torch.cat(column) for column in zip(*made, strict=True))
-        self.denoiser.fit(envelopes, condition[:, self.classes :])
-        self.survey(feed)
+        self._survey(feed, EnvelopeDenoiser.fit)
 
-    def survey(self, feed: Feed) -> None:
-        fill_bank(self.bank.profiles, Examples(self.transform, self.classes, feed))
+    def refit(self, feed: Feed) -> None:
+        self._survey(feed, refit)
+
+    def _survey(self, feed: Feed, fit: Callable[[EnvelopeDenoiser, Tensor, Tensor], None]) -> None:
+        examples = Examples(self.transform, self.classes, replace(feed, size=16))
+        made = map(examples, [torch.Generator().manual_seed(feed.seed + 1)] * 12)
+        envelopes, condition, _ = (torch.cat(column) for column in zip(*made, strict=True))
+        fit(self.denoiser, envelopes, condition[:, self.classes :])
+        fill_bank(self.bank.profiles, examples)
 
     def conditions(self, weights: Tensor, seeds: Sequence[int]) -> Tensor:
         return torch.cat([weights, torch.stack([*map(self.bank.draw, weights, seeds)])], 1)

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['BLURS', 'DETAIL_SPREAD', 'TimeBlock', 'TimeUNet', 'blurred', 'DetailNetwork', 'NetworkSettings', 'EnvelopeDenoiser',
-           'Mask']
+           'refit', 'Mask']
 
 # %% ../nbs/25_fast_network.ipynb #ca28d97a
 from collections.abc import Sequence
@@ -182,10 +182,7 @@ class EnvelopeDenoiser(nn.Module):
     def fit(self, envelopes: Tensor, profiles: Tensor) -> None:
         """Find the principal components of some training `envelopes` and of their `profiles`."""
         self.encoder.fit(profiles)
-        rows = self._pairs(envelopes - profiles[:, : envelopes.shape[1], None]).flatten(0, 1).double().cpu()
-        variance, basis = torch.linalg.eigh(rows.T @ rows / len(rows))
-        self.variance.copy_(variance.clamp_min(1e-3))
-        self.basis.copy_(basis)
+        _find_components(self, envelopes, profiles)
 
     def linear(self, x: Tensor, sigma: Tensor, condition: Tensor) -> Tensor:
         """Return the best linear estimate, which is also the untrained network's."""
@@ -219,6 +216,25 @@ class EnvelopeDenoiser(nn.Module):
         correction = self.detail(*rows, sigma, moments, features, embedding).view_as(pairs)
         estimate = torch.addcmul(estimate, scalings(noise, DETAIL_SPREAD)[1], correction)
         return (estimate.view(count, -1, bands)[:, :frames] + moments[:, :1]).mT
+
+# %% ../nbs/25_fast_network.ipynb #6a3e73e7
+def _find_components(denoiser: EnvelopeDenoiser, envelopes: Tensor, profiles: Tensor) -> None:
+    rows = denoiser._pairs(envelopes - profiles[:, : envelopes.shape[1], None]).flatten(0, 1).double().cpu()
+    variance, basis = torch.linalg.eigh(rows.T @ rows / len(rows))
+    denoiser.variance.copy_(variance.clamp_min(1e-3))
+    denoiser.basis.copy_(basis)
+
+# %% ../nbs/25_fast_network.ipynb #58f1dee7
+@torch.no_grad()
+def refit(denoiser: EnvelopeDenoiser, envelopes: Tensor, profiles: Tensor) -> None:
+    """Move a trained `denoiser` to the principal components of other `envelopes`."""
+    old = denoiser.basis.clone()
+    _find_components(denoiser, envelopes, profiles)
+    rotation, stem = old.T @ denoiser.basis, denoiser.network.stem.weight
+    stem.copy_(stem @ rotation)
+    for offsets, gates in (denoiser.head.weight.chunk(2), denoiser.head.bias.chunk(2)):
+        offsets.copy_(rotation.T @ offsets)
+        gates.copy_(rotation.square().T @ gates)
 
 # %% ../nbs/25_fast_network.ipynb #928254da
 class Mask(nn.Module):

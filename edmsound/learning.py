@@ -15,13 +15,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from .fast_model import FastModel, FastSettings
 from torch import Tensor, nn
 
 from .checkpoints import TrainingRun, check_folder, run_training
 from .copies import count_copies
 from .corpus import Corpus
 from .distillation import StudentLoss, teacher_batches
+from .fast_model import FastModel, FastSettings
 from .folders import Folder, read_folder, split, suggest_rate, suggest_seconds
 from .hardware import best_device
 from .labels import match_label
@@ -96,7 +96,7 @@ def train_corpus(
         model.fit(feed)
     else:
         model.load_state_dict(model.state_dict() | weights)
-        model.survey(feed)
+        model.refit(feed)
     unseen = []
     if held_out is not None:
         batches = model.batches(replace(feed, corpus=held_out, needed=2))
@@ -232,7 +232,7 @@ def train(
     return train_corpus(corpus, config, recipe, budget, out, unseen, weights, fixed)
 
 
-FINE_TUNING = Preset(training=TrainingSettings(2.5e-3, warmup_steps=20), batch_size=8)
+FINE_TUNING = Preset(training=TrainingSettings(2e-3, warmup_steps=20), batch_size=8)
 
 # %% ../nbs/29_learning.ipynb #e4dfd46b
 def distill(

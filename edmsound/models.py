@@ -80,10 +80,10 @@ class Model(nn.Module, ABC):
 
     @abstractmethod
     def fit(self, feed: Feed) -> None:
-        """Fit the scales to the training data, and `survey` it."""
+        """Fit the scales to the training data, and note what sampling needs to know about it."""
 
-    def survey(self, feed: Feed) -> None:
-        """Note what sampling needs to know about the training data."""
+    def refit(self, feed: Feed) -> None:
+        """Make a trained model ready for other data."""
 
     def conditions(self, weights: Tensor, seeds: Sequence[int]) -> Tensor:
         """Return what the denoiser is told about new clips with label `weights` (batch, classes)."""
