@@ -18,7 +18,7 @@ from torch import Tensor
 from .alignment import THRESHOLD, Match
 from .copies import CopyFinder, find_duplicates, join_duplicates, remembered
 from .embedders import Embedder, describe_embedder, embed_folder, load_embedder
-from .evaluation import FEWEST_RECORDINGS, Estimate
+from .evaluation import FEWEST_RECORDINGS, Estimate, numbered
 from .folders import Folder, Recording, read_folder
 from edmsound.replication import (
     Matches,
@@ -120,7 +120,7 @@ class Audit:
             "threshold": self.threshold,
             "sizes": {"generated": len(self.clips), "training": len(self.training.recordings)},
             "counts": self.counts,
-            **{name: e and {"value": e.value, "low": e.low, "high": e.high} for name, e in estimates.items()},
+            **{name: e and e.bounds() for name, e in estimates.items()},
             "measured": self.measured,
             "notes": self.notes,
             "clips": [asdict(clip) for clip in self.clips],
@@ -133,12 +133,6 @@ class Audit:
 
 # %% ../nbs/23_auditing.ipynb #1cffc150
 MAX_VIEWS = 256
-
-
-def _numbered(names: list[Any]) -> Tensor:
-    """Return a number for each name, the same for equal names."""
-    numbers: dict[Any, int] = {}
-    return torch.tensor([numbers.setdefault(name, len(numbers)) for name in names])
 
 
 def _rounded(cosines: Tensor) -> list[float]:
@@ -178,7 +172,7 @@ def _choose_anchors(training: Folder, seed: int) -> list[int]:
 def _fit_descriptor(training: Folder, rows: Tensor, chosen: list[int], views: _Views, rate: int) -> Descriptor:
     """Return a descriptor fitted to the `chosen` clips of a training set whose embeddings are `rows`."""
     clips = [training.recordings[number] for number in chosen]
-    classes, recordings = _numbered([clip.label for clip in clips]), _numbered([clip.group for clip in clips])
+    classes, recordings = numbered([clip.label for clip in clips]), numbered([clip.group for clip in clips])
 
     triplets = rows[chosen], embed_folder(training.subset(clips), views, rate), classes, recordings
     weights = remembered(
@@ -195,11 +189,11 @@ def _fit_descriptor(training: Folder, rows: Tensor, chosen: list[int], views: _V
 def _describe(generated: Folder, training: Folder, method: str, embedder: Embedder, seed: int) -> Audit:
     """Return the audit by the descriptor alone. Only `method="paper"` lets it call a clip a copy."""
     joined = join_duplicates(training, find_duplicates(training))
-    classes = _numbered([clip.label for clip in joined.recordings])
-    recordings = _numbered([clip.group for clip in joined.recordings])
+    classes = numbered([clip.label for clip in joined.recordings])
+    recordings = numbered([clip.group for clip in joined.recordings])
     rate = min(training.median_rate, generated.median_rate)
     training_rows, rows = (embed_folder(folder, embedder, rate) for folder in (training, generated))
-    units = _numbered([clip.group for clip in generated.recordings])
+    units = numbered([clip.group for clip in generated.recordings])
 
     def search(describe: Callable[[Tensor], Tensor], among: Tensor | None = None) -> tuple[Matches, Matches, Tensor]:
         described = describe(training_rows)

@@ -22,7 +22,7 @@ from typing import IO
 
 from filelock import FileLock
 
-from .labels import portable_name
+from .labels import DIGITS, portable_name
 from .storage import cache_folder, content_key, prepare_folder, write_json
 
 # %% ../nbs/16_downloads.ipynb #b5f3a82d
@@ -60,7 +60,6 @@ class Dataset:
     lists: Mapping[str, str] = field(default_factory=dict)  # a split, and the member that lists its clips
 
 # %% ../nbs/16_downloads.ipynb #9d74da7d
-_DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 DATASETS = {
     "dcase": Dataset(
         "https://zenodo.org/records/8091972/files/DCASE_2023_Challenge_Task_7_Dataset.tar.gz",
@@ -73,7 +72,7 @@ DATASETS = {
         "https://storage.googleapis.com/download.tensorflow.org/data/speech_commands_v0.02.tar.gz",
         "sha256:af14739ee7dc311471de98f5f9d2c9191b18aedfe957f4a6ff791c709868ff58",
         "Speech Commands 0.02, by Pete Warden and contributors, CC BY 4.0",
-        {rf"{word}/(\w+\.wav)": rf"train/{digit}/\1" for digit, word in enumerate(_DIGITS)},
+        {rf"{word}/(\w+\.wav)": rf"train/{digit}/\1" for digit, word in enumerate(DIGITS)},
         ("train", "validation", "test"),
         lists={"validation": "validation_list.txt", "test": "testing_list.txt"},
     ),

@@ -21,14 +21,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .audio import Clip
-from .audit_benchmarks import memorise
+from .audit_benchmarks import memorise, one_of_each
 from .auditing import Audit, audit
 from .clips import Clips
 from .copies import find_duplicates, join_duplicates
 from .digit_classifiers import load_classifier
 from .disguises import disguise
 from .embedders import embed_folder
-from .evaluation import Estimate, Sample, proportion
+from .evaluation import Sample, proportion
 from .folders import Folder, read_folder
 from .labels import find_label
 from .models import PaperSettings
@@ -40,7 +40,7 @@ from .replication import Matches, baseline, data_copying, top_match, with_interv
 from .scoring import evaluate
 from .solvers import SOLVERS
 from .storage import content_key, file_key
-from .trials import Series, Trial, folder_key, keep_clips, sample_once, train_once, work_folder
+from .trials import Series, Trial, keep_clips, sample_once, train_once, work_folder
 from .triplet import train_descriptor
 
 log = logging.getLogger("edmsound")
@@ -53,10 +53,6 @@ def _describe(pipeline: Pipeline) -> dict[str, Any]:
         "network_calls": pipeline.network_calls(),
         "sampling": asdict(pipeline.config.sampling),
     }
-
-
-def _plain(figure: Estimate) -> dict[str, float | None]:
-    return {"value": figure.value, "low": figure.low, "high": figure.high}
 
 
 def _floor(*classes: Sequence[Sample]) -> float:
@@ -205,7 +201,7 @@ def unconditional(
         generated = sample_once(folder, pipeline, [], clips, seed)
         scores = evaluate(generated, sounds, judge, classifier=judge, seed=seed)
         logits = judge.logits(embed_folder(generated, judge, scores.settings.get("sample_rate")))
-    shares = [_plain(proportion(logits.argmax(1) == digit, clips)) for digit in range(logits.shape[1])]
+    shares = [proportion(logits.argmax(1) == digit, clips).bounds() for digit in range(logits.shape[1])]
     return {
         "model": _describe(pipeline) | {"processor_seconds": cost},
         "scores": scores.to_dict(),
@@ -268,7 +264,7 @@ def _disguised(trial: Trial, sources: Folder, kind: str, rate: int) -> Tensor:
         sounds = (each.load(rate) for each in sources.recordings)
         return Clips(Clip(disguise(kind, each, each, rate, trial.seed + i), rate) for i, each in enumerate(sounds))
 
-    return embed_folder(keep_clips(trial.work, [folder_key(sources), kind, rate, trial.seed], make), trial.embedder)
+    return embed_folder(keep_clips(trial.work, [sources.key, kind, rate, trial.seed], make), trial.embedder)
 
 
 def _fine_tune(trial: Trial, anchors: Folder, rate: int, updates: Sequence[int]) -> _Stages:
@@ -286,7 +282,7 @@ def _separation(copies: Matches, new: Matches) -> dict[str, Any]:
         return data_copying(*(replace(each, cosines=each.cosines[:, column].contiguous()) for each in sets))
 
     gain = with_interval(lambda a, b: chance(1, a, b) - chance(0, a, b), copies, new)
-    return {"separation": _plain(with_interval(partial(chance, 1), copies, new)), "gain": _plain(gain)}
+    return {"separation": with_interval(partial(chance, 1), copies, new).bounds(), "gain": gain.bounds()}
 
 
 def _search(describe: Callable[[Tensor], Tensor], copies: Sample, new: Sample, training: Sample) -> dict[str, Any]:
@@ -299,7 +295,7 @@ def _search(describe: Callable[[Tensor], Tensor], copies: Sample, new: Sample, t
     cosines, nearest = top_match(describe(copies.rows), describe(training.rows))
     right = proportion(training.recordings[nearest] == copies.recordings, len(copies.strata))
     figures = _separation(before_and_after(copies), before_and_after(new))
-    return figures | {"right_source": _plain(right), "cosines": _rounded(cosines)}
+    return figures | {"right_source": right.bounds(), "cosines": _rounded(cosines)}
 
 
 def _rounded(cosines: Tensor) -> list[float]:
@@ -309,7 +305,7 @@ def _rounded(cosines: Tensor) -> list[float]:
 def _held_out_clips(trial: Trial, rate: int) -> Folder:
     """Return the reference as files at `rate`, so that an audit hears it as it hears generated clips."""
     clips = (Clip(each.load(rate), rate) for each in trial.reference.recordings)
-    kept = keep_clips(trial.work, [folder_key(trial.reference), rate], partial(Clips, clips))
+    kept = keep_clips(trial.work, [trial.reference.key, rate], partial(Clips, clips))
     pairs = zip(kept.recordings, trial.reference.recordings, strict=True)
     return kept.subset(replace(file, group=real.group, label=real.label) for file, real in pairs)
 
@@ -321,7 +317,7 @@ def _findings(found: Audit, pairs: int = 3) -> dict[str, Any]:
     keys = ("label", "verdict", "path", "match", "descriptor_match", "similarity", "evidence")
     return {
         **{key: record[key] for key in ("counts", "threshold", "relative_similarity", "data_copying")},
-        "shares": {name: _plain(proportion(hits, units)) for name, hits in verdicts.items()},
+        "shares": {name: proportion(hits, units).bounds() for name, hits in verdicts.items()},
         "pairs": [{key: row[key] for key in keys} for row in found.rows()[:pairs]],
     }
 
@@ -362,10 +358,8 @@ def triplet(
 # %% ../nbs/39c_experiment_benchmarks.ipynb #112b7a0b
 def _overfit(trial: Trial, few: int, steps: int, rate: int) -> tuple[Pipeline, list[str]]:
     """Return a model that has memorised `few` training clips of different classes, and their paths."""
-    handful = list(
-        {each.label: each for each in sorted(trial.training.recordings, key=lambda each: each.key)}.values()
-    )[:few]
-    key = content_key(folder_key(trial.training), repr(find_preset("default")), few, steps, rate)
+    handful = one_of_each(trial.training)[:few]
+    key = content_key(trial.training.key, repr(find_preset("default")), few, steps, rate)
     model = memorise(handful, rate, steps, trial.work / f"model-{key[:12]}")
     return model, [each.path for each in handful]
 

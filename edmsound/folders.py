@@ -134,6 +134,11 @@ class Folder:
         return sum(recording.seconds for recording in self.recordings)
 
     @property
+    def key(self) -> str:
+        """A digest of the sounds and their labels."""
+        return content_key([(recording.key, recording.label) for recording in self.recordings])
+
+    @property
     def median_rate(self) -> int:
         """The sample rate of a typical recording."""
         return median_low(recording.sample_rate for recording in self.recordings)

@@ -14,7 +14,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,27 +26,17 @@ from .clips import Clips
 from .delivery import Delivery
 from .folders import Folder
 from .labels import portable_name
-from .packs import Pack, SavedClip, describe_model
+from .packs import Pack, Written, describe_model
 from .pipeline import Pipeline
 from .storage import prepare_folder
 
 # %% ../nbs/31_generating.ipynb #27e84377
 @dataclass(frozen=True)
-class Generation:
-    """The clips in `folder`, the network calls that one took, the time that all took, and the copies redrawn."""
+class Generation(Written):
+    """What was written, with the network calls that one clip took and the number of copies that were redrawn."""
 
-    folder: Path
-    clips: list[SavedClip]
-    sample_rate: int
     network_calls: int
-    sampling_seconds: float
     redrawn: int
-    manifest: str
-    page: str
-
-    def to_dict(self) -> dict[str, Any]:
-        """Return what `edmsound generate --json` prints."""
-        return {"format_version": 1, **{key: value for key, value in asdict(self).items() if key != "folder"}}
 
 # %% ../nbs/31_generating.ipynb #86eb79c5
 MAX_CLIPS = 1_000_000
@@ -172,4 +162,4 @@ def generate(
         )
     if avoid is not None:
         logging.getLogger("edmsound").info("Redrew %d of %d clips that copied a recording", sampler.redrawn, len(saved))
-    return Generation(folder, saved, delivery.rate, calls, sampler.seconds, sampler.redrawn, pack.manifest, pack.page)
+    return Generation(folder, saved, delivery.rate, sampler.seconds, pack.manifest, pack.page, calls, sampler.redrawn)

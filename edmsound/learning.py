@@ -160,10 +160,6 @@ def _begin(folder: str | Path | Folder, out: Path, minutes: float | None, steps:
     return budget, sounds
 
 
-def _data_key(folder: Folder) -> str:
-    return content_key([(recording.key, recording.label) for recording in folder.recordings])[:12]
-
-
 def _configure(
     preset: Preset, sounds: Folder, labels: list[str], sample_rate: int | None, seconds: float | None
 ) -> ModelConfig:
@@ -227,7 +223,7 @@ def train(
     )
     corpus = Corpus.from_folder(sounds, config.sample_rate, config.labels)
     unseen = Corpus.from_folder(held_out, config.sample_rate, config.labels) if held_out.recordings else None
-    fixed = {"preset": preset if isinstance(preset, str) else "custom", "the data": _data_key(sounds)}
+    fixed = {"preset": preset if isinstance(preset, str) else "custom", "the data": sounds.key[:12]}
     fixed["the base model"] = content_key(*weights.values())[:12] if weights else "none"
     return train_corpus(corpus, config, recipe, budget, out, unseen, weights, fixed)
 
@@ -259,5 +255,5 @@ def distill(
         raise ValueError(f"{sounds.root} has no clips of {', '.join(missing)}: give the model's training folder")
     names = {i: label for label, i in indices.items()}
     corpus = Corpus.from_folder(sounds, config.sample_rate, [names[i] for i in range(len(config.labels))])
-    fixed = {"the data": _data_key(sounds), "the teacher": content_key(*teacher.denoiser.state_dict().values())[:12]}
+    fixed = {"the data": sounds.key[:12], "the teacher": content_key(*teacher.denoiser.state_dict().values())[:12]}
     return distill_corpus(corpus, config, teacher, budget, out, seed, fixed | {"guidance": config.sampling.guidance})

@@ -212,9 +212,7 @@ def _train_child(sounds: Path, out: Path, steps: int, wait_at: int, reached: Any
 def kills(folder: Path | None = None, *, count: int = 20, steps: int = 400, seed: int = 0) -> dict[str, Any]:
     """Kill `train` `count` times at random moments, and compare its final weights with an unbroken run's."""
     context, chance = multiprocessing.get_context("forkserver"), random.Random(seed)
-    context.set_forkserver_preload(
-        [__name__, "edmsound.learning", "accelerate", "torch._dynamo", "torch.utils.tensorboard"]
-    )
+    context.set_forkserver_preload([__name__, "edmsound.learning", "accelerate", "torch.utils.tensorboard"])
     reached, wait_at, events = context.RawValue("i"), steps - count - 1, []
 
     def start(out: Path, wait_at: int) -> Any:

@@ -282,7 +282,7 @@ def _plan_race(judge: Judge, path: Path, minutes: float, peer_minutes: float, pr
     """Return the contenders' timings, from `path` or else measured now and stored there with the training clips."""
     recordings = judge.training.recordings
     asked = {"minutes": minutes, "peer_minutes": peer_minutes, "count": judge.count}
-    fixed = asked | {"data_key": content_key([(each.key, each.label) for each in recordings])[:12]}
+    fixed = asked | {"data_key": judge.training.key[:12]}
     if not path.exists():
         rate, seconds = suggest_rate(judge.training), suggest_seconds(judge.training)
         clips = Clips(Clip(each.load(rate), rate, each.label) for each in recordings)

@@ -111,8 +111,7 @@ def _class_indices(folder: Folder, labels: list[str]) -> Tensor:
 
 
 def _embed(folder: Folder, classes: Tensor, method: _Method) -> _Set:
-    groups: dict[str, int] = {}
-    recordings = torch.tensor([groups.setdefault(clip.group, len(groups)) for clip in folder.recordings])
+    recordings = evaluation.numbered(clip.group for clip in folder.recordings)
     tables = embed_tables(folder, method.embedder, method.sample_rate)
     owners = torch.repeat_interleave(torch.tensor([len(table) for table in tables]))
     frames = clips = Sample(torch.cat(tables), recordings[owners], classes[owners])
