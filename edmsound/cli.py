@@ -461,7 +461,7 @@ def _spare_a_busy_machine() -> None:
 def main() -> None:
     """Run the command in `sys.argv`."""
     gc.set_threshold(100_000)
-    if len(sys.argv) > 1 and "--help" not in sys.argv:
+    if sys.argv[1:2] in (["generate"], ["edit"]):
         _spare_a_busy_machine()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a label may be beyond the terminal's encoding
