@@ -50,8 +50,10 @@ class TimeBlock(nn.Module):
         if self.attend is None or self.gather is None:
             return x
         query, key, value = self.attend(_normalise(x)).unflatten(-1, (3, 4, 32)).permute(2, 0, 3, 1, 4)
-        query, key = (functional.rms_norm(part, (32,)).to(value.dtype) for part in (query, key))
-        return x + self.gather(functional.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2))
+        with tuned(x.device, torch.float32 if x.is_cpu else value.dtype):  # a CPU's is slow to train in bfloat16
+            query, key = (functional.rms_norm(part.float(), (32,)) for part in (query, key))
+            attended = functional.scaled_dot_product_attention(query, key, value.float())
+        return x + self.gather(attended.transpose(1, 2).flatten(2))
 
 # %% ../nbs/25_fast_network.ipynb #6fcbcdfa
 class TimeUNet(nn.Module):
@@ -104,7 +106,7 @@ def blurred(residual: Tensor, sigma: Tensor) -> list[Tensor]:
     for span, reach in BLURS:
         view = along[span] @ _blur(bands, reach, residual.device).T if reach else along[span]
         averaged = max(1, 3.545 * span) * max(1, 3.545 * reach)
-        views.append(view * (sigma**2 / averaged + 0.003).rsqrt())
+        views.append(view * (sigma**2 / averaged + 0.003).rsqrt().to(view))
     return views
 
 # %% ../nbs/25_fast_network.ipynb #fef9fe36
@@ -133,10 +135,11 @@ class DetailNetwork(nn.Module):
         self, x: Tensor, estimate: Tensor, sigma: Tensor, moments: Tensor, features: Tensor, embedding: Tensor
     ) -> Tensor:
         """`moments` (batch, 2, bands) are the profile's means and spreads, and `features` are the U-Net's."""
-        residual = x - estimate
-        own, views = self._tiles(residual / sigma), self._tiles(*blurred(residual.detach(), sigma))
-        h = self.own(own) + self.stem(self._tiles(estimate)) + self.views(views)
-        h = h + self.features(features).view_as(h) + (self.position + self.profile(self._tiles(moments)))
+        residual, coarse = x - estimate, self.features(features)
+        dtype = coarse.dtype  # mixing precisions would copy every plane
+        own, views = self._tiles((residual / sigma).to(dtype)), self._tiles(*blurred(residual.detach(), sigma))
+        h = self.own(own) + self.stem(self._tiles(estimate.to(dtype))) + self.views(views)
+        h = h + coarse.view_as(h) + (self.position + self.profile(self._tiles(moments))).to(dtype)
         modulations = self.modulate(embedding)[:, None, None].chunk(2 * len(self.layers), -1)
         for layer, shift, scale in zip(self.layers, modulations[::2], modulations[1::2], strict=True):
             active = functional.silu(torch.addcmul(shift, h, 1 + scale))
