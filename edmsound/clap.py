@@ -178,7 +178,11 @@ class _Block:
         batch, _, width = x.shape
         q, k, v = self.project(F.layer_norm(x, (width,))).view(-1, 64, 3, width // 24, 24).permute(2, 0, 3, 1, 4)
         bias = self.bias if 1 in (batch, len(self.bias)) else self.bias.repeat(batch, 1, 1, 1)
-        x += self.mix(F.scaled_dot_product_attention(q, k, v, bias).transpose(1, 2).reshape(x.shape))
+        if q.is_cpu and q.dtype == torch.bfloat16:  # where the fused kernel is a third slower on such small windows
+            heard = torch.add(bias, q.contiguous() @ k.contiguous().mT, alpha=24**-0.5).softmax(-1) @ v
+        else:
+            heard = F.scaled_dot_product_attention(q, k, v, bias)
+        x += self.mix(heard.transpose(1, 2).reshape(x.shape))
         x += self.narrow(torch.ops.aten.gelu_(self.widen(F.layer_norm(x, (width,)))))
         return x
 
@@ -213,9 +217,6 @@ class _AudioEncoder:
             encoder.pair, ("patch_embed.proj", "patch_embed.norm", "norm")
         )
         self.layers: list[_Block | _Merge] = []
-        self.apart = (
-            weights.device.type == "cpu" and precision != "bfloat16"
-        )  # bfloat16 repacks weights at each product
         floating = "float32" if precision == "int8" else precision
         for stage, depth in enumerate((2, 2, 6, 2)):
             side, level = 64 >> stage, encoder / f"layers.{stage}"
@@ -241,7 +242,7 @@ class _AudioEncoder:
 
     def __call__(self, windows: Tensor) -> Tensor:
         # On a CPU, one clip's early activations fit the cache. The last stage is mostly weights, which a batch shares.
-        x = torch.cat([self._early(part) for part in windows.split(1 if self.apart else len(windows))])
+        x = torch.cat([self._early(part) for part in windows.split(1 if self.gain.is_cpu else len(windows))])
         for layer in self.layers[-2:]:
             x = layer(x)
         return _project(F.layer_norm(x, (768,), *self.last_norm).mean(1), self.projection)
