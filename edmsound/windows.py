@@ -20,10 +20,15 @@ def _weights(size: int, overlap: int, fade_in: bool, fade_out: bool) -> Tensor:
 def in_windows(
     function: Callable[..., Tensor], *tensors: Tensor, size: int, overlap: int, loop: bool = False
 ) -> Tensor:
-    """Apply `function` to windows of at most `size` frames of `tensors` (..., frames), and blend its results."""
+    """Apply `function` to windows of `tensors` (..., frames), and blend its results.
+
+    A window has at most `size` frames, except that a loop which fits in one gets its `overlap` on top.
+    """
     frames = tensors[0].shape[-1]
-    if frames <= size and not loop:
-        return function(*tensors)
+    if frames <= size:
+        if not loop:
+            return function(*tensors)
+        size += overlap + 16  # one window that overlaps itself is much cheaper than two
     span = frames if loop else frames - overlap
     count = -(-span // (size - overlap))
     size = min(size, -(-(-(-span // count) + overlap) // 16) * 16)  # as short as will do, and easy to halve
