@@ -22,13 +22,13 @@ def in_windows(
 ) -> Tensor:
     """Apply `function` to windows of `tensors` (..., frames), and blend its results.
 
-    A window has at most `size` frames, except that a loop which fits in one gets its `overlap` on top.
+    A window has at most `size` frames, except that a loop which fits in one adds its `overlap`, rounded up to 16.
     """
     frames = tensors[0].shape[-1]
     if frames <= size:
         if not loop:
             return function(*tensors)
-        size += overlap + 16  # one window that overlaps itself is much cheaper than two
+        size += overlap + 16  # with room to round up: one window that overlaps itself is cheaper than two
     span = frames if loop else frames - overlap
     count = -(-span // (size - overlap))
     size = min(size, -(-(-(-span // count) + overlap) // 16) * 16)  # as short as will do, and easy to halve
